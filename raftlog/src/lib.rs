@@ -25,13 +25,15 @@ mod index;
 mod log;
 mod threads;
 
-pub use checksum::extend_crc32c;
+pub use checksum::{crc32c_of, extend_crc32c, join_crc32c};
 pub use data_dir::DataDir;
 pub use disk::WritePath;
 pub use entry::{Entry, EntryId, LogIndex, Vote};
 pub use envelope::Format;
 pub use error::{Error, Result};
-pub use index::{Batch, Offset, PartitionId, PartitionIndex, Placement, Sorter, UnsavedRun};
+pub use index::{
+    Batch, KeyHash, Offset, PartitionId, PartitionIndex, Placement, Sorter, UnsavedRun,
+};
 pub use log::{
     CommitLog, Flush, FlushReport, Inspection, LazyFlush, LogView, Monitor, Observer, Options,
     Progress, Rewrite, SegmentReader, WriteReport,

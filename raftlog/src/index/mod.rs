@@ -21,18 +21,20 @@
 //! start is filled in again by applying the log.
 
 mod keys;
+mod layout;
 mod moved;
 mod placement;
 mod run;
 mod sorter;
 mod span;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
 use keys::Key;
+pub use keys::KeyHash;
 use parking_lot::Mutex;
 pub use placement::Placement;
 use run::{MovedBatches, Run, Wanted};
@@ -108,7 +110,7 @@ struct Inner {
     runs: Arc<Vec<Run>>,
     /// The runs whose saving has failed.
     unsaved: Vec<Span>,
-    recent: BTreeMap<PartitionId, Vec<Batch>>,
+    recent: BTreeMap<PartitionId, Vec<Placement>>,
     recent_moved: MovedBatches,
     recent_count: usize,
     recent_keys: Vec<Key>,
@@ -180,19 +182,15 @@ impl PartitionIndex {
     }
 
     /// Adds a partition's next batch.
-    pub fn add(&self, partition: PartitionId, batch: Batch) {
+    pub fn add(&self, partition: PartitionId, batch: Placement) {
         let mut inner = self.inner.lock();
         inner.recent.entry(partition).or_default().push(batch);
         inner.recent_count += 1;
     }
 
     /// Adds the keys of a partition's next records.
-    pub fn add_keys<'a>(
-        &self,
-        partition: PartitionId,
-        keys: impl Iterator<Item = (Offset, &'a [u8])>,
-    ) {
-        let keys = keys.map(|(offset, key)| Key::new(partition, key, offset));
+    pub fn add_keys(&self, partition: PartitionId, keys: impl Iterator<Item = (Offset, KeyHash)>) {
+        let keys = keys.map(|(offset, hash)| Key::new(partition, hash, offset));
         self.inner.lock().recent_keys.extend(keys);
     }
 
@@ -206,7 +204,7 @@ impl PartitionIndex {
         limit: usize,
     ) -> Result<Vec<Offset>> {
         let inner = self.inner.lock();
-        let bound = Key::new(partition, key, before);
+        let bound = Key::new(partition, KeyHash::of(key), before);
         let mut found = bound.scan(&inner.recent_keys, limit);
         let runs = inner.runs.clone();
         drop(inner);
@@ -214,9 +212,24 @@ impl PartitionIndex {
             if found.len() == limit {
                 break;
             }
-            found.extend(run.find_key(bound, limit - found.len())?);
+            found.extend(run.keys().find(bound, limit - found.len())?);
         }
         Ok(found)
+    }
+
+    /// Shows `visit` the offset of each record whose key has one of the hashes, in no order. A record
+    /// that has been moved may be shown twice. Blocks.
+    pub fn visit_keys(
+        &self,
+        partition: PartitionId,
+        hashes: &BTreeSet<KeyHash>,
+        mut visit: impl FnMut(Offset),
+    ) -> Result<()> {
+        let inner = self.inner.lock();
+        keys::visit_among(&inner.recent_keys, partition, hashes, &mut visit);
+        let runs = inner.runs.clone();
+        drop(inner);
+        runs.iter().try_for_each(|run| run.keys().visit(partition, hashes, &mut visit))
     }
 
     /// The first entry since the last cut, and how many batches have been added since. Four keys
@@ -270,9 +283,14 @@ impl PartitionIndex {
 
     /// Up to `limit` consecutive batches, the first of which holds `offset`. There may be fewer
     /// even though the partition goes on, and there are none if the offset is not indexed. Blocks.
-    pub fn find(&self, partition: PartitionId, offset: Offset, limit: usize) -> Result<Vec<Batch>> {
+    pub fn find(
+        &self,
+        partition: PartitionId,
+        offset: Offset,
+        limit: usize,
+    ) -> Result<Vec<Placement>> {
         let batches = self.find_from(partition, offset, LogIndex(0), limit)?;
-        let holds_offset = batches.first().is_some_and(|batch| batch.first <= offset);
+        let holds_offset = batches.first().is_some_and(|found| found.batch.first <= offset);
         Ok(if holds_offset { batches } else { Vec::new() })
     }
 
@@ -284,13 +302,13 @@ impl PartitionIndex {
         offset: Offset,
         from: LogIndex,
         limit: usize,
-    ) -> Result<Vec<Batch>> {
+    ) -> Result<Vec<Placement>> {
         let inner = self.inner.lock();
         let wanted = Wanted { partition, offset, from };
         let recent = inner.find_recent(wanted, limit);
         let runs = inner.runs.clone();
         let is_recent =
-            inner.recent.get(&partition).is_some_and(|batches| batches[0].first <= offset);
+            inner.recent.get(&partition).is_some_and(|batches| batches[0].batch.first <= offset);
         drop(inner);
         let older = if is_recent { Vec::new() } else { run::find(&runs, wanted, limit)? };
         Ok(if older.is_empty() { recent } else { older })
@@ -302,9 +320,9 @@ impl PartitionIndex {
         partition: PartitionId,
         offset: Offset,
         limit: usize,
-    ) -> Option<Vec<Batch>> {
+    ) -> Option<Vec<Placement>> {
         let inner = self.inner.lock();
-        let is_recent = inner.recent.get(&partition)?[0].first <= offset;
+        let is_recent = inner.recent.get(&partition)?[0].batch.first <= offset;
         is_recent.then(|| inner.find_recent(Wanted::anywhere(partition, offset), limit))
     }
 
@@ -347,9 +365,9 @@ impl PartitionIndex {
 }
 
 impl Inner {
-    fn find_recent(&self, wanted: Wanted, limit: usize) -> Vec<Batch> {
+    fn find_recent(&self, wanted: Wanted, limit: usize) -> Vec<Placement> {
         let batches = self.recent.get(&wanted.partition).map_or(&[][..], Vec::as_slice);
-        let start = batches.partition_point(|batch| wanted.comes_after(batch));
+        let start = batches.partition_point(|found| wanted.comes_after(&found.batch));
         batches[start..].iter().take(limit).copied().collect()
     }
 }

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::keys::Key;
+use super::keys::{Key, KeyHash};
 use super::placement::Placement;
 use super::run::Run;
 use super::{Offset, PartitionId, PartitionIndex};
@@ -13,18 +13,18 @@ use crate::{LogIndex, Result};
 
 impl PartitionIndex {
     /// Adds a batch that has been appended again, with its records' keys.
-    pub fn add_moved<'a>(
+    pub fn add_moved(
         &self,
         partition: PartitionId,
         placement: Placement,
-        keys: impl Iterator<Item = (Offset, &'a [u8])>,
+        keys: impl Iterator<Item = (Offset, KeyHash)>,
     ) {
         let mut inner = self.inner.lock();
         inner
             .recent_moved
             .insert((partition, placement.batch.end(), placement.batch.entry), placement);
         inner.recent_count += 1;
-        inner.recent_keys.extend(keys.map(|(offset, key)| Key::of_moved(partition, key, offset)));
+        inner.recent_keys.extend(keys.map(|(offset, hash)| Key::of_moved(partition, hash, offset)));
     }
 
     /// The first `limit` batches that end after `offset`, of those moved into `entries`. Blocks.
@@ -58,14 +58,14 @@ impl PartitionIndex {
         // In this order, a record that moves meanwhile is found at least once.
         let mut lists = vec![self.find_key(partition, key, before, limit)?];
         let inner = self.inner.lock();
-        let bound = Key::of_moved(partition, key, before);
+        let bound = Key::of_moved(partition, KeyHash::of(key), before);
         if !inner.recent_moved.is_empty() {
             lists.push(bound.scan(&inner.recent_keys, limit));
         }
         let runs = inner.runs.clone();
         drop(inner);
         for run in runs.iter().filter(|run| run.has_moved()) {
-            lists.push(run.find_key(bound, limit)?);
+            lists.push(run.keys().find(bound, limit)?);
         }
         // Below the end of a list that was cut short, some may be missing.
         let lowest = lists.iter().filter_map(|list| list.get(limit - 1)).max().copied();
@@ -87,7 +87,7 @@ impl PartitionIndex {
         let mut placements = Vec::new();
         if run.is_none() {
             for (&partition, batches) in &inner.recent {
-                placements.extend(batches.iter().map(|&batch| (partition, batch.into())));
+                placements.extend(batches.iter().map(|&batch| (partition, batch)));
             }
             let moved = inner.recent_moved.iter();
             placements.extend(moved.map(|(&(partition, ..), &placement)| (partition, placement)));

@@ -11,18 +11,17 @@ use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes};
 
-use super::keys::{KEY_BYTES, Key, Keys};
-use super::placement::{MOVED_BYTES, Placement};
+use super::keys::{Key, KeyFile, Keys};
+use super::layout::{CHECKSUM_BYTES, Layout};
+use super::placement::Placement;
 use super::span::Span;
 use super::{Batch, Offset, PartitionId};
 use crate::disk::Mapping;
 use crate::envelope::ENVELOPE_BYTES;
 use crate::error::During;
-use crate::{DataDir, Error, Format, LogIndex, Result};
+use crate::{DataDir, Error, LogIndex, Result};
 
-const FORMAT: Format = Format { magic: *b"RLOGINDX", version: 1 };
 const HEADER_BYTES: usize = ENVELOPE_BYTES + 32;
-const ITEM_BYTES: usize = 36;
 
 /// By partition, end offset and entry. One run may see a batch moved twice.
 pub(super) type MovedBatches = BTreeMap<(PartitionId, Offset, LogIndex), Placement>;
@@ -31,6 +30,7 @@ pub(super) type MovedBatches = BTreeMap<(PartitionId, Offset, LogIndex), Placeme
 pub(super) struct Run {
     pub(super) span: Span,
     path: Arc<Path>,
+    layout: Layout,
     /// The header and the batches. In a saved run, the keys follow.
     content: Arc<dyn Mapping>,
     batches: usize,
@@ -42,34 +42,29 @@ impl Run {
     pub(super) fn build(
         dir: &DataDir,
         span: Span,
-        partitions: &BTreeMap<PartitionId, Vec<Batch>>,
+        partitions: &BTreeMap<PartitionId, Vec<Placement>>,
         moved: &MovedBatches,
         keys: Vec<Key>,
     ) -> Self {
-        let count = partitions.values().map(Vec::len).sum();
-        let mut bytes = header(span, count, moved.len(), keys.len());
-        bytes.reserve_exact(count * ITEM_BYTES + moved.len() * MOVED_BYTES);
-        let items = partitions.iter().flat_map(|(partition, batches)| {
-            batches.iter().map(move |batch| (partition, batch, None))
-        });
-        let moved_items = moved
+        let originals = partitions
             .iter()
-            .map(|((partition, ..), placement)| (partition, &placement.batch, Some(placement)));
-        for (slot, (partition, batch, placement)) in items.chain(moved_items).enumerate() {
+            .flat_map(|(partition, batches)| batches.iter().map(move |batch| (partition, batch)));
+        let items =
+            originals.chain(moved.iter().map(|((partition, ..), batch)| (partition, batch)));
+        let has_checksums = items.clone().any(|(_, batch)| batch.checksum.is_some());
+        let layout = if has_checksums { Layout::Second } else { Layout::First };
+        let count = partitions.values().map(Vec::len).sum();
+        let mut bytes = header(layout, span, count, moved.len(), keys.len());
+        bytes.reserve_exact(position(layout, count, count + moved.len()) - HEADER_BYTES);
+        for (slot, (&partition, batch)) in items.enumerate() {
             let start = bytes.len();
-            bytes.put_u32_le(partition.0);
-            bytes.put_u32_le(batch.records);
-            bytes.put_u64_le(batch.first.0);
-            bytes.put_i64_le(batch.timestamp_ms);
-            bytes.put_u64_le(batch.entry.0);
-            if let Some(placement) = placement {
-                placement.put_rest(&mut bytes);
-            }
+            layout.put_item(&mut bytes, partition, batch);
             bytes.put_u32_le(span.checksum(slot, &bytes[start..]));
         }
         Self {
             span,
             path: dir.path(&span.file_name()).into(),
+            layout,
             content: Arc::new(Bytes::from(bytes)),
             batches: count,
             moved: moved.len(),
@@ -78,35 +73,37 @@ impl Run {
     }
 
     pub(super) fn open(dir: &DataDir, span: Span) -> Result<Self> {
-        let path = dir.path(&span.file_name());
+        let path = Arc::<Path>::from(dir.path(&span.file_name()));
         let content = dir.map(&span.file_name())?.unwrap_or_else(|| Arc::new(Bytes::new()));
         let bytes = content.clone().slice(0..HEADER_BYTES.min(content.len())).reading(&path, 0)?;
-        let fields = FORMAT.unwrap(&bytes, &path)?;
-        let room = content.len().saturating_sub(HEADER_BYTES);
+        let (layout, fields) = match Layout::First.format().unwrap(&bytes, &path) {
+            Ok(fields) => (Layout::First, fields),
+            Err(_) => (Layout::Second, Layout::Second.format().unwrap(&bytes, &path)?),
+        };
         let counts = fields.get(16..24).map_or(0, |mut count| count.get_u64_le());
-        let items = (counts as u32 as usize).min(room / ITEM_BYTES);
-        let room = room - items * ITEM_BYTES;
-        let moved = ((counts >> 32) as usize).min(room / MOVED_BYTES);
-        let key_count = (room - moved * MOVED_BYTES) / KEY_BYTES;
-        if !bytes.starts_with(&header(span, items, moved, key_count)) {
+        let batches = counts as u32 as usize;
+        let moved = (counts >> 32) as usize;
+        let start = position(layout, batches, batches + moved);
+        let keys = KeyFile { content: content.clone(), start, layout, span, path: path.clone() };
+        let expected = header(layout, span, batches, moved, keys.len());
+        if start > content.len() || !bytes.starts_with(&expected) {
             return Err(Error::damaged(&path, 0, "its header does not match its name and size"));
         }
-        let keys = Keys::Saved { file: content.clone(), start: position(items, items + moved) };
-        Ok(Self { span, path: path.into(), content, batches: items, moved, keys })
+        Ok(Self { span, path, layout, content, batches, moved, keys: Keys::Saved(keys) })
+    }
+
+    pub(super) fn keys(&self) -> &Keys {
+        &self.keys
     }
 
     pub(super) fn has_moved(&self) -> bool {
         self.moved > 0
     }
 
-    pub(super) fn find_key(&self, bound: Key, limit: usize) -> Result<Vec<Offset>> {
-        self.keys.find(bound, limit, self.span, &self.path)
-    }
-
     /// Writes the file, and returns the same run read through a mapping.
     pub(super) fn save(&self, dir: &DataDir, kept_bytes: u64) -> Result<Self> {
         let mut content = self.slice(0..self.position(self.batches + self.moved))?.to_vec();
-        self.keys.encode(self.span, &self.path, &mut content)?;
+        self.keys.encode(self.layout, self.span, &mut content)?;
         dir.check_room(content.len() as u64, kept_bytes)?;
         dir.replace(&self.span.file_name(), &content)?;
         Self::open(dir, self.span)
@@ -114,7 +111,7 @@ impl Run {
 
     pub(super) fn verify(&self) -> Result<usize> {
         self.items()?.try_for_each(|item| item.map(drop))?;
-        self.keys.verify(self.span, &self.path)?;
+        self.keys.verify()?;
         Ok(self.batches + self.moved + self.keys.len())
     }
 
@@ -139,11 +136,11 @@ impl Run {
         slot: usize,
         partition: PartitionId,
         limit: usize,
-    ) -> Result<Vec<Batch>> {
+    ) -> Result<Vec<Placement>> {
         let mut batches = Vec::new();
         for item in self.items_in(slot..self.batches.min(slot.saturating_add(limit)))? {
             match item? {
-                (owner, placement) if owner == partition => batches.push(placement.batch),
+                (owner, placement) if owner == partition => batches.push(placement),
                 _ => break,
             }
         }
@@ -175,7 +172,7 @@ impl Run {
     }
 
     fn position(&self, slot: usize) -> usize {
-        position(self.batches, slot)
+        position(self.layout, self.batches, slot)
     }
 
     fn slice(&self, range: Range<usize>) -> Result<Bytes> {
@@ -183,20 +180,13 @@ impl Run {
     }
 
     fn decode(&self, slot: usize, item: &[u8]) -> Result<(PartitionId, Placement)> {
-        let (mut fields, mut checksum) = item.split_at(item.len() - 4);
+        let (fields, mut checksum) = item.split_at(item.len() - CHECKSUM_BYTES);
         if checksum.get_u32_le() != self.span.checksum(slot, fields) {
             let problem = "an item fails its checksum";
             return Err(Error::damaged(&self.path, self.position(slot) as u64, problem));
         }
-        let partition = PartitionId(fields.get_u32_le());
-        let records = fields.get_u32_le();
-        let first = Offset(fields.get_u64_le());
-        let timestamp_ms = fields.get_i64_le();
-        let entry = LogIndex(fields.get_u64_le());
-        let batch = Batch { first, records, timestamp_ms, entry };
-        let placement =
-            if fields.is_empty() { batch.into() } else { Placement::with_rest(batch, fields) };
-        Ok((partition, placement))
+        let is_moved = slot >= self.batches;
+        Ok(self.layout.take_item(fields, is_moved))
     }
 
     fn first_not_before(&self, slots: Range<usize>, wanted: Wanted) -> Result<usize> {
@@ -227,14 +217,16 @@ impl Run {
     }
 }
 
-fn header(span: Span, items: usize, moved: usize, keys: usize) -> Vec<u8> {
+fn header(layout: Layout, span: Span, items: usize, moved: usize, keys: usize) -> Vec<u8> {
     let counts = items as u64 | (moved as u64) << 32;
-    FORMAT.wrap(&[span.first.0, span.last.0, counts, keys as u64].map(u64::to_le_bytes).concat())
+    let fields = [span.first.0, span.last.0, counts, keys as u64];
+    layout.format().wrap(&fields.map(u64::to_le_bytes).concat())
 }
 
 /// Where the item in `slot` begins in a file with so many batches that were not moved.
-fn position(batches: usize, slot: usize) -> usize {
-    HEADER_BYTES + slot.min(batches) * ITEM_BYTES + slot.saturating_sub(batches) * MOVED_BYTES
+fn position(layout: Layout, batches: usize, slot: usize) -> usize {
+    let [original_bytes, moved_bytes] = [false, true].map(|is_moved| layout.item_bytes(is_moved));
+    HEADER_BYTES + slot.min(batches) * original_bytes + slot.saturating_sub(batches) * moved_bytes
 }
 
 /// The first batch of a partition that ends after an offset, and is in a given entry or a later one.
@@ -264,7 +256,7 @@ enum Search {
 }
 
 /// Bisects the runs. A run that lacks the partition points neither way, so its neighbour is asked.
-pub(super) fn find(runs: &[Run], wanted: Wanted, limit: usize) -> Result<Vec<Batch>> {
+pub(super) fn find(runs: &[Run], wanted: Wanted, limit: usize) -> Result<Vec<Placement>> {
     let mut low = runs.partition_point(|run| run.span.last < wanted.from);
     let mut high = runs.len();
     let mut nearest = None;

@@ -4,13 +4,18 @@ use super::*;
 
 const KEEP_NOTHING: u64 = 0;
 
-/// Adds one batch per entry, cutting a run wherever asked. Returns each partition's batches.
-fn fill(index: &PartitionIndex, steps: &[(u32, u32, bool)]) -> BTreeMap<PartitionId, Vec<Batch>> {
-    let mut model = BTreeMap::<PartitionId, Vec<Batch>>::new();
+/// Adds one batch per entry, cutting a run wherever asked. Returns each partition's batches. Those of three
+/// records have a checksum, so the runs are of both layouts.
+fn fill(
+    index: &PartitionIndex,
+    steps: &[(u32, u32, bool)],
+) -> BTreeMap<PartitionId, Vec<Placement>> {
+    let mut model = BTreeMap::<PartitionId, Vec<Placement>>::new();
     for (entry, &(partition, records, cut)) in (0..).map(LogIndex).zip(steps) {
         let batches = model.entry(PartitionId(partition)).or_default();
-        let first = batches.last().map_or(Offset(0), Batch::end);
+        let first = batches.last().map_or(Offset(0), |last| last.batch.end());
         let batch = Batch { first, records, timestamp_ms: entry.0 as i64 - 5, entry };
+        let batch = if records == 3 { with_checksum(batch) } else { batch.into() };
         batches.push(batch);
         index.add(PartitionId(partition), batch);
         if cut {
@@ -20,6 +25,11 @@ fn fill(index: &PartitionIndex, steps: &[(u32, u32, bool)]) -> BTreeMap<Partitio
     model
 }
 
+fn with_checksum(batch: Batch) -> Placement {
+    let checksum = Some(batch.entry.0 as u32 % 2);
+    Placement { position: 9, bytes: 200, checksum, counted_bytes: 150, ..batch.into() }
+}
+
 proptest! {
     #[test]
     fn every_offset_leads_to_its_batch(
@@ -27,14 +37,14 @@ proptest! {
     ) {
         let index = PartitionIndex::open(&DataDir::in_memory(), LogIndex(0)).unwrap();
         for (partition, batches) in fill(&index, &steps) {
-            for (slot, batch) in batches.iter().enumerate() {
+            for (slot, Placement { batch, .. }) in batches.iter().enumerate() {
                 for offset in batch.first.0..batch.end().0 {
                     let found = index.find(partition, Offset(offset), 3).unwrap();
                     prop_assert!((1..=3).contains(&found.len()));
                     prop_assert_eq!(&found[..], &batches[slot..slot + found.len()]);
                 }
             }
-            prop_assert_eq!(index.find(partition, batches.last().unwrap().end(), 3).unwrap(), []);
+            prop_assert_eq!(index.find(partition, batches.last().unwrap().batch.end(), 3).unwrap(), []);
         }
     }
 }
@@ -96,9 +106,10 @@ proptest! {
         start: prop::sample::Index,
         noise in prop::collection::vec(any::<u8>(), 1..100),
         length: Option<prop::sample::Index>,
+        records in 2..=3_u32,
     ) {
         let dir = DataDir::in_memory();
-        let steps = [(0, 2, false), (1, 1, false), (0, 2, true)];
+        let steps = [(0, 2, false), (1, 1, false), (0, records, true)];
         let model = fill(&PartitionIndex::open(&dir, LogIndex(0)).unwrap(), &steps);
         let inside = dir.child("index").unwrap();
         let name = inside.list().unwrap().remove(0);
@@ -124,7 +135,7 @@ fn keys_are_found_newest_first_on_the_heap_in_an_unsaved_run_and_in_a_file() {
             let key = |offset: Offset| {
                 if offset.0 % 40 == partition.0.into() { &b"k"[..] } else { b"other" }
             };
-            index.add_keys(partition, offsets.map(|offset| (offset, key(offset))));
+            index.add_keys(partition, offsets.map(|offset| (offset, KeyHash::of(key(offset)))));
         }
         match part {
             0 => index.save(&index.cut(LogIndex(0)), KEEP_NOTHING).unwrap(),
@@ -146,4 +157,32 @@ fn a_run_that_turns_unreadable_is_reported_as_damage() {
     std::fs::write(&files[1], "").unwrap();
     let error = index.find(PartitionId(0), Offset(2), 1).unwrap_err();
     assert!(matches!(&error, Error::Damaged { path, .. } if *path == files[1]), "{error}");
+}
+
+proptest! {
+    /// With few hashes a long run is bisected, and otherwise it is read in order.
+    #[test]
+    fn the_records_of_some_hashes_are_found_in_either_layout_moved_or_not(
+        has_checksum: bool,
+        count in prop_oneof![0..70_u64, 5000..5100_u64],
+        hashes in prop::collection::btree_set((0..50_u32).prop_map(KeyHash), 0..5),
+    ) {
+        let index = PartitionIndex::open(&DataDir::in_memory(), LogIndex(0)).unwrap();
+        let keys = |offsets: Range<u64>| offsets.map(|offset| (Offset(offset), KeyHash(offset as u32 % 50)));
+        let batch = Batch { first: Offset(0), records: 1, timestamp_ms: 0, entry: LogIndex(1) };
+        let placement = if has_checksum { with_checksum(batch) } else { batch.into() };
+        index.add_moved(PartitionId(1), Placement { origin: LogIndex(0), ..placement }, keys(0..count));
+        for partition in [0, 1, 2].map(PartitionId) {
+            index.add_keys(partition, keys(count..2 * count));
+        }
+        index.save(&index.cut(LogIndex(1)), KEEP_NOTHING).unwrap();
+        index.add_keys(PartitionId(1), keys(2 * count..3 * count));
+
+        let mut found = Vec::new();
+        index.visit_keys(PartitionId(1), &hashes, |offset| found.push(offset)).unwrap();
+        found.sort();
+        let expected = keys(0..3 * count).filter(|(_, hash)| hashes.contains(hash));
+        prop_assert_eq!(found, Vec::from_iter(expected.map(|(offset, _)| offset)));
+        prop_assert_eq!(index.verify(LogIndex(1)).unwrap() as u64, 1 + 4 * count);
+    }
 }

@@ -13,7 +13,8 @@
 //! - An entry that was reported flushed survives any crash, until it is truncated or purged.
 //! - After the first failed write or sync, nothing more is written or reported flushed.
 //! - No byte of a frame is ever overwritten.
-//! - Every read of a segment is checked against both of the frame's checksums.
+//! - Every read of a segment is checked: against both of the frame's checksums, or against the checksum of
+//!   the part that was asked for.
 //!
 //! Any crash is safe, because of the order of the steps. A segment is synced, then listed in the
 //! *manifest*, and only then are its entries reported flushed. A segment is deleted only once a
@@ -50,6 +51,7 @@ mod writer;
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytes::Bytes;
 pub use inspection::Inspection;
 pub use observe::{FlushReport, Monitor, Observer, Progress, WriteReport};
 pub use options::{Flush, LazyFlush, Options};
@@ -172,6 +174,26 @@ impl CommitLog {
             drop(state);
             segment.read(&extent, index).map(Some)
         })
+    }
+
+    /// Reads `part` of an entry's body, given its CRC32C, at a cost that does not grow with the entry.
+    /// `None` if the log does not hold the entry, or those bytes have another checksum. Reading the whole
+    /// entry then tells why. Blocks.
+    pub fn read_part(
+        &self,
+        index: LogIndex,
+        part: Range<usize>,
+        checksum: u32,
+    ) -> Result<Option<Bytes>> {
+        let state = self.shared.state.lock();
+        if Self::clamp(&state, index..index.next()).is_empty() {
+            return Ok(None);
+        } else if let Some(Entry { body, .. }) = state.cache.get(index) {
+            return Ok((part.end <= body.len()).then(|| body.slice(part)));
+        }
+        let Some(Slot { segment, extent }) = state.slot_of(index).cloned() else { return Ok(None) };
+        drop(state);
+        segment.read_part(&extent, index, part, checksum)
     }
 
     /// As [`CommitLog::read`], but from the heap alone: `None` if it would take a segment.

@@ -12,6 +12,7 @@ use super::frame::{self, HEADER_BYTES, Header, Position, Salt};
 use super::positions::Positions;
 use super::prezero::Prezeroer;
 use super::segment_file::{self, Extent, FIRST_FRAME, FileKind, SegmentId, SegmentLabel};
+use crate::checksum::crc32c_of;
 use crate::disk::{File, Mapping};
 use crate::error::During;
 use crate::threads::IoMutex;
@@ -87,6 +88,26 @@ impl Segment {
             return Err(self.damage(position, problem));
         }
         Ok(Entry { id: header.id, body })
+    }
+
+    /// Reads `part` of an entry's body, and nothing else. `None` unless it has this checksum, which also
+    /// proves the table of positions right.
+    pub(super) fn read_part(
+        &self,
+        extent: &Extent,
+        index: LogIndex,
+        part: Range<usize>,
+        checksum: u32,
+    ) -> Result<Option<Bytes>> {
+        let mut positions = self.positions.lock();
+        positions.load(&self.dir, self.label)?;
+        let body_start = positions.get((index.0 - extent.first.0) as usize).get() + HEADER_BYTES;
+        drop(positions);
+        if body_start + part.end > extent.end.get().min(self.mapping.len()) {
+            return Ok(None);
+        }
+        let bytes = self.slice(body_start + part.start..body_start + part.end)?;
+        Ok((crc32c_of(&bytes) == checksum).then_some(bytes))
     }
 
     /// An entry's id and where its frame ends, which take only its header.

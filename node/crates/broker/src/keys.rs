@@ -2,10 +2,6 @@
 
 use raftlog_proto::{Failure, limits};
 
-/// The limit in a batch of another protocol, whose clients know of no limit. A request to erase
-/// such a key must still fit.
-pub(crate) const MAX_KEY_BYTES: usize = 32 << 10;
-
 /// Checks a key that a caller wants to find, count or erase.
 pub(crate) fn check_key(key: &[u8], limit: usize) -> Result<(), Failure> {
     if key.is_empty() {

@@ -44,14 +44,15 @@ use std::sync::Arc;
 pub use admin::{BackupChunk, Brokers, ClusterAdmin, ClusterChange, Endpoint, MemberInfo};
 pub use changes::retry_on_conflict;
 pub use consume::{
-    FetchPartition, FindRequest, PageFormat, Poll, Polled, ReadRequest, Reader, Start,
+    FindRequest, FollowManyRequest, PageFormat, PartitionPage, Poll, PollResult, PollSet, Polled,
+    ReadRequest, Reader, Start, Wanted,
 };
 pub use groups::{Commit, Groups};
 pub use listing::Listing;
 pub use metadata::{MetadataView, TopicPartition, TopicPin};
 pub use produce::{
-    AdmittedRequest, Answers, Appended, Appender, HeldMessage, PartitionCounts, Slot, Submitter,
-    ValidatedBatch,
+    AdmittedRequest, Answers, Appended, Appender, HeldMessage, KafkaPayload, PartitionCounts, Slot,
+    Submitter, ValidatedBatch,
 };
 use raftlog_cluster::Node;
 use raftlog_cluster::router::Router;
@@ -64,7 +65,7 @@ pub use subscriptions::{
     ReceiveRequest, Settlement, SubscriptionPlan, Subscriptions, require_worker,
 };
 pub use topics::{
-    Change, DEFAULT_KEEP_TOMBSTONES_MS, NamedProducer, Overview, ProducerInfo, Selection,
+    Change, DEFAULT_KEEP_TOMBSTONES_MS, Figures, NamedProducer, Overview, ProducerInfo, Selection,
     SettingsChange, TopicAdmin,
 };
 pub use transact::Transactions;

@@ -21,7 +21,7 @@ use raftlog_runtime::error::Error;
 use raftlog_shard::Shard;
 use raftlog_state::{Partition, Position, Positions, Topic, Topics};
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TopicPartition {
     pub topic: Arc<str>,
     pub number: u32,
@@ -54,7 +54,7 @@ impl MetadataView {
         Ok(Self::new(router.latest(ShardId::Catalog).await?, access))
     }
 
-    fn new(shard: Arc<Shard>, access: Access) -> Self {
+    pub(crate) fn new(shard: Arc<Shard>, access: Access) -> Self {
         let state = shard.state();
         let topics = state.topics.clone();
         let positions = state.positions.clone();
@@ -179,6 +179,20 @@ pub(crate) fn partitions_of_topic(shard: &Shard, name: &str) -> Result<Vec<Parti
     let partitions = partitions_of(&topics, name)?;
     check_names_the_topic("topic", name, &partitions[0].topic)?;
     Ok(partitions)
+}
+
+/// Like [`select_partitions`] of [`partitions_of_topic`], but one partition costs the same in a topic of any size.
+pub(crate) fn select_of_topic(
+    shard: &Shard,
+    name: &str,
+    number: Option<u32>,
+    offset: Option<Offset>,
+) -> Result<Vec<Partition>, Error> {
+    let named = number.and_then(|number| shard.state().topics.partition(name, number).cloned());
+    match named {
+        Some(partition) => select_partitions(&[partition], None, offset),
+        None => select_partitions(&partitions_of_topic(shard, name)?, number, offset),
+    }
 }
 
 /// Refuses the name of a further partition where a topic's is needed.

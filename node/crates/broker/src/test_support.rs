@@ -9,7 +9,7 @@ use raftlog_runtime::auth::Caller;
 use raftlog_runtime::budgets::WhenFull;
 use raftlog_runtime::error::Error;
 
-use crate::{Broker, SettingsChange, ValidatedBatch};
+use crate::{Broker, PartitionCounts, SettingsChange, TopicPin, ValidatedBatch};
 
 /// The topic that every test's broker has.
 pub const TOPIC: &str = "t";
@@ -35,6 +35,7 @@ impl Broker {
         let encoded = request.encode_to_vec();
         let mut admitted = self.appender.admit(None, encoded.len(), WhenFull::Wait).await?;
         admitted.extend(&encoded);
-        self.appender.validate(&Caller::Anonymous, admitted)
+        let any_count = PartitionCounts::default();
+        self.appender.validate_pinned(&Caller::Anonymous, admitted, TopicPin::Any, &any_count).await
     }
 }

@@ -5,7 +5,7 @@
 //! the log, so the state applies all of it or none, and no coordinator is needed.
 //!
 //! Each part passes the checks that it would pass alone. A follower forwards the client's request
-//! as it came, and the leader checks and builds the transaction again.
+//! as it came, and only the leader goes through its records.
 
 use std::sync::Arc;
 
@@ -21,15 +21,18 @@ use raftlog_runtime::env::Instant;
 use raftlog_runtime::error::Error;
 use raftlog_runtime::stage::Stage;
 use raftlog_shard::peers::{ForwardError, Peer};
-use raftlog_shard::{Class, Committed, LocalLeader, Proposal};
+use raftlog_shard::{Class, Committed, LocalLeader, Proposal, Shard};
 use raftlog_state::Applied;
-use raftlog_state::entry::batch::AppendView;
+use raftlog_state::entry::batches::{BatchesWriter, Purpose};
+use raftlog_state::entry::request::AppendView;
 use raftlog_state::entry::transaction::{TransactView, Transaction};
-use raftlog_state::stored::{CommittedOffset, Effects};
+use raftlog_state::stored::{Codec, CommittedOffset, Effects};
+use raftlog_state::version::Version;
 
 use crate::groups::Groups;
 use crate::produce::{
-    AdmittedRequest, Appended, Appender, PartitionCounts, check_delay, check_fields, check_records,
+    AdmittedRequest, Appended, Appender, PartitionCounts, Summarised, check_delay, check_fields,
+    pack,
 };
 use crate::subscriptions::Subscriptions;
 
@@ -107,7 +110,6 @@ impl Transactions {
             self.appender.check_max_message_bytes(&append)?;
             batches.push(Batch {
                 partition: append.partition.to_owned(),
-                fingerprint: check_records(&append)?,
                 deliver_at_ms: append.deliver_at_ms,
                 request: request.slice_ref(encoded),
             });
@@ -128,7 +130,7 @@ impl Transactions {
     }
 }
 
-/// A transaction that is fit for the log, from a caller who may do all that it does.
+/// A transaction that is fit for the log if its records are, from a caller who may do all that it does.
 struct ValidatedTransaction {
     /// The encoded `TransactRequest`.
     request: Bytes,
@@ -140,7 +142,6 @@ struct ValidatedTransaction {
 
 struct Batch {
     partition: String,
-    fingerprint: u64,
     deliver_at_ms: Option<i64>,
     /// The encoded `AppendRequest`.
     request: Bytes,
@@ -156,13 +157,11 @@ impl LeaderRequest for ValidatedTransaction {
             check_delay(&shard, batch.deliver_at_ms)?;
         }
         effects.clock_ms = (!effects.acks.is_empty()).then(|| shard.clock_ms());
-        let requests =
-            Vec::from_iter(batches.iter().map(|batch| (batch.fingerprint, &batch.request[..])));
-        let body = Transaction::body(shard.client_env().unix_ms(), &requests, &effects);
         let class = if batches.is_empty() { Class::Position } else { Class::Append };
         // A refusal names its part by number: first the batches, then the positions.
-        let mut partitions = Vec::from_iter(batches.into_iter().map(|batch| batch.partition));
-        partitions.extend(effects.positions.into_iter().map(|position| position.partition));
+        let mut partitions = Vec::from_iter(batches.iter().map(|batch| batch.partition.clone()));
+        partitions.extend(effects.positions.iter().map(|position| position.partition.clone()));
+        let body = body_of(&shard, batches, effects).await?;
         let proposal = Proposal {
             subject: partitions.first().cloned().unwrap_or_default(),
             arrived,
@@ -171,7 +170,7 @@ impl LeaderRequest for ValidatedTransaction {
             ..Proposal::of_job(class, body)
         };
 
-        let pending = leader.propose(proposal).await?;
+        let pending = leader.propose(proposal)?;
         let Committed { applied, timings, is_flushed } = pending.committed().await?;
         let answer = |part: &Applied| {
             let committed = Committed { applied: Some(part.clone()), timings, is_flushed };
@@ -191,4 +190,33 @@ impl LeaderRequest for ValidatedTransaction {
     async fn forward(&self, leader: &Peer) -> Result<TransactResponse, ForwardError> {
         leader.forward_transaction(self.request.clone()).await
     }
+}
+
+/// Checks the batches' records, and packs each batch as its topic asks.
+async fn body_of(shard: &Shard, batches: Vec<Batch>, effects: Effects) -> Result<Bytes, Failure> {
+    let state = shard.state().clone();
+    let now_ms = shard.client_env().unix_ms();
+    let mut checked = Vec::with_capacity(batches.len());
+    let mut bytes_to_pack = 0;
+    for Batch { partition, request, .. } in batches {
+        let codec = state
+            .partition(&partition)
+            .map_or(Codec::None, |partition| partition.topic.settings.codec());
+        bytes_to_pack += if codec == Codec::None { 0 } else { request.len() };
+        checked.push((Summarised::of(&AppendView::parse(&request)?)?, request, codec));
+    }
+    if state.version() < Version::THIRD {
+        let requests =
+            checked.iter().map(|(summarised, request, _)| (summarised.fingerprint(), &request[..]));
+        return Ok(Transaction::body(now_ms, &Vec::from_iter(requests), &effects));
+    }
+    let build = move || {
+        let mut writer = BatchesWriter::new(&Purpose::Transact(effects), now_ms);
+        for (summarised, request, codec) in checked {
+            let (append, payload) = summarised.into_batch(&request, codec);
+            writer.add(append, payload);
+        }
+        writer.finish()
+    };
+    Ok(pack(&shard.budgets().work, bytes_to_pack, build).await)
 }

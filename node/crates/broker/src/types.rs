@@ -8,13 +8,14 @@ pub use raftlog_shard::peer_api::{
 };
 pub use raftlog_state::dedup::Sent;
 pub use raftlog_state::delays::{Due, held_until_asked, is_held};
-pub use raftlog_state::entry::batch::{AppendView, MessageId, ProducerView, RecordView};
-pub use raftlog_state::entry::batch_writer::BatchWriter;
-pub use raftlog_state::event_time::{TIME_HEADER, time_in};
-pub use raftlog_state::limits::{MAX_PARTITIONS, MIN_RETAINED_BYTES};
+pub use raftlog_state::entry::batch::{Payload, Summary, kafka as kafka_batch, record_field_bytes};
+pub use raftlog_state::entry::records::Records;
+pub use raftlog_state::entry::request::{AppendView, MessageId, ProducerView, RecordView};
+pub use raftlog_state::entry::system_headers;
+pub use raftlog_state::limits::{MAX_KEY_BYTES, MAX_PARTITIONS, MIN_RETAINED_BYTES};
 pub use raftlog_state::stored::{
-    Action, CommittedOffset, Ending, GroupMember, GroupProtocol, KafkaSettings,
-    SubscriptionSettings, TopicConfigs, TopicSettings,
+    Action, BatchProducer, Codec, CommittedOffset, Ending, GroupMember, GroupProtocol,
+    KafkaSettings, PayloadSummary, SubscriptionSettings, TopicConfigs, TopicSettings,
 };
 pub use raftlog_state::version::Version;
 pub use raftlog_state::{
@@ -22,4 +23,4 @@ pub use raftlog_state::{
     kafka_producer_name,
 };
 pub use raftlog_store::queue::{Details, StuckKey};
-pub use raftlog_store::read::page::{Limits, Page, StoredRecord};
+pub use raftlog_store::read::page::{KafkaBatch, Limits, Page, Query, StoredRecord};

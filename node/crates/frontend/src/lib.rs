@@ -23,6 +23,5 @@ pub mod grpc;
 pub mod http;
 pub mod kafka;
 pub mod rocketmq;
-mod system_headers;
 #[cfg(test)]
 mod test_errors;

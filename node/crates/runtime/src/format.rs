@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use raftlog_proto::v1::{NodeStatus, Role, TopicSettings};
+use raftlog_proto::v1::{Compression, NodeStatus, Role, TopicSettings};
 
 use crate::disk::flush_micros;
 
@@ -61,7 +61,7 @@ pub fn nearest<T: AsRef<str>>(wrong: &str, names: impl IntoIterator<Item = T>) -
     near.min_by_key(|(distance, _)| *distance).map(|(_, name)| name)
 }
 
-/// "kept for 7days, up to 1.0 GiB each".
+/// "kept for 7days, trimmed to no less than 1.0 GiB each".
 pub fn retention(settings: &TopicSettings) -> String {
     let time = |millis| humantime::format_duration(Duration::from_millis(millis));
     let age = settings.max_age_ms.filter(|&age| age > 0);
@@ -76,7 +76,7 @@ pub fn retention(settings: &TopicSettings) -> String {
         settings.node_retention.then(|| "kept as the nodes' retention says".to_owned()),
         is_unlimited.then(|| "kept for ever".to_owned()),
         age.map(|age| format!("kept for {}", time(age))),
-        size.map(|size| format!("up to {}{each}", ByteSize(size))),
+        size.map(|size| format!("trimmed to no less than {}{each}", ByteSize(size))),
         inherited(settings.max_age_ms, "age"),
         inherited(settings.max_bytes, "size"),
         settings
@@ -84,6 +84,15 @@ pub fn retention(settings: &TopicSettings) -> String {
             .map(|keep| format!("compacted, with tombstones kept for {}", time(keep))),
     ];
     Vec::from_iter(facts.into_iter().flatten()).join(", ")
+}
+
+/// "producer", "lz4". A node that is too old to have the setting packs nothing.
+pub fn compression(settings: &TopicSettings) -> String {
+    let setting = match settings.compression() {
+        Compression::Unspecified => Compression::Producer,
+        setting => setting,
+    };
+    setting.as_str_name().trim_start_matches("COMPRESSION_").to_lowercase()
 }
 
 /// One word for a shell.

@@ -16,7 +16,7 @@
 //! 3. [`raft`] elects a leader, replicates the log and applies it. It offers mechanisms, such as
 //!    "submit this entry" and "resign", and never decides when to use them.
 //! 4. The *group's policy* makes those decisions, as methods of [`Shard`]. It says what may enter
-//!    the log (`propose.rs`, `disk_space.rs`, `rewrite_lock.rs`), who is in the group and who leads
+//!    the log (`propose.rs`, `submissions.rs`, `disk_space.rs`, `rewrite_lock.rs`), who is in the group and who leads
 //!    it (`membership.rs`, `transfer/`), and which version, settings and clock the leader goes by
 //!    (`version.rs`, `agreement.rs`).
 //! 5. `leader/` is all that lives for one term on the leader: jobs such as retention and the
@@ -50,6 +50,7 @@ pub mod repair;
 mod retries;
 mod rewrite_lock;
 mod shared_settings;
+mod submissions;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -75,6 +76,7 @@ use raftlog_runtime::env::Env;
 use raftlog_runtime::error::Error;
 use raftlog_runtime::exit::with_next_step;
 use raftlog_runtime::timing::Timing;
+use raftlog_state::entry::batches::Room;
 use raftlog_state::stored::Member;
 use raftlog_state::version::Version;
 use raftlog_state::{Partition, ShardState};
@@ -82,6 +84,8 @@ use raftlog_store::read::locate::Unreadable;
 use raftlog_store::read::page::{PageBuilder, Scan};
 use raftlog_store::{Storage, Store, Subject, Watch};
 pub use retries::ProducerBatch;
+pub use submissions::Burst;
+use submissions::Submissions;
 use tokio::sync::watch;
 use tokio::time::timeout;
 pub use version::VersionSurvey;
@@ -125,6 +129,7 @@ pub struct Shard {
     /// `None` unless this node leads.
     leadership: watch::Sender<Option<Arc<Leadership>>>,
     inflight: InflightProposals,
+    submissions: Arc<Submissions>,
     /// While this is set, new proposals wait, because leadership is about to move.
     transfer_in_progress: watch::Sender<bool>,
     /// Each [`LocalLeader`] has a clone, so a transfer can count who is still about to propose.
@@ -158,7 +163,9 @@ impl Shard {
 
         let store_files = storage.clone();
         let active_version = peers.active_version().clone();
-        let opened = env.blocking(move || Store::open(store_files, active_version)).await;
+        let unpacking = budgets.unpacking.clone();
+        let opened =
+            env.blocking(move || Store::open(store_files, active_version, unpacking)).await;
         let (store, resumed_from) = opened.map_err(with_next_step)?;
         let replica = Replica::start(
             member.node_id,
@@ -173,6 +180,11 @@ impl Shard {
         env.spawn(repair::watch_files(repairer.clone()));
         env.spawn(repair::free_a_full_disk(repairer.clone()));
         env.spawn(repair::scrub(repairer.clone(), store.clone(), scrub));
+        env.spawn(store.clone().sweep_schedule());
+        let submissions = Arc::<Submissions>::default();
+        env.spawn(
+            submissions.clone().submit_to(replica.clone(), Room::new(storage.log.segment_bytes())),
+        );
         let shard = Arc::new(Self {
             member,
             storage,
@@ -186,6 +198,7 @@ impl Shard {
             in_memory,
             leadership: watch::Sender::new(None),
             inflight: InflightProposals::default(),
+            submissions,
             transfer_in_progress: watch::Sender::new(false),
             proposers: Arc::default(),
             changing_members: tokio::sync::Mutex::default(),
@@ -308,12 +321,13 @@ impl Shard {
         self.read_store(work).await
     }
 
-    /// As [`Shard::search`], on the separate budget for listings, so that they hold up no reader.
-    pub async fn search_for_listing<T: Send + 'static>(
+    /// As [`Shard::search`], in the separate slots of listings or of counts, so that it holds up no reader.
+    pub async fn search_aside<T: Send + 'static>(
         &self,
+        resource: Resource,
         work: impl Fn(&Arc<Store>) -> Result<T, Unreadable> + Send + Sync + 'static,
     ) -> Result<T, Error> {
-        let turn = self.budgets.work.acquire_slot(Resource::Listing).await;
+        let turn = self.budgets.work.acquire_slot(resource).await;
         let in_turn = move |store: &Arc<Store>| {
             let _until_the_work_ends = &turn;
             work(store)
@@ -425,6 +439,7 @@ impl Shard {
 
     pub fn shrink_entry_cache(&self, bytes: usize) {
         self.storage.log.shrink_cache(bytes);
+        self.store.opened.clear();
     }
 
     pub fn log_bytes(&self) -> u64 {

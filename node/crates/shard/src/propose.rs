@@ -27,12 +27,13 @@ use raftlog_state::version::Version;
 use raftlog_state::{Applied, Refusal};
 use raftlog_store::flush_mode::Mode;
 use tokio::sync::watch;
-use tokio::time::{sleep_until, timeout};
+use tokio::time::sleep_until;
 
 use crate::Shard;
 use crate::raft::tracker::{Abort, ProposalTracker, StageTimes};
 use crate::raft::{Follower, LeaderState};
 use crate::retries::{Original, ProducerBatch};
+use crate::submissions::{Burst, Submission};
 
 /// What an entry is for. That decides when it is refused, and how it is flushed and awaited.
 ///
@@ -84,6 +85,8 @@ pub struct Proposal {
     pub subject: String,
     /// Identifies an append's batch, so that a retry's payload is not logged again.
     pub producer_batch: Option<ProducerBatch>,
+    /// Only for a body of one append with a header, which may share its entry: what its payload unpacks to.
+    pub unpacked_bytes: Option<usize>,
     /// The stage after which the proposer is answered.
     pub goal: Stage,
     pub arrived: Instant,
@@ -100,6 +103,7 @@ impl Proposal {
             body,
             subject: String::new(),
             producer_batch: None,
+            unpacked_bytes: None,
             goal: Stage::Apply,
             arrived: Instant::now(),
             in_term: None,
@@ -118,7 +122,7 @@ pub struct Committed {
     pub is_flushed: bool,
 }
 
-/// A proposal that Raft has taken.
+/// A proposal that has its place in the order of the log.
 pub struct Pending {
     shard: Arc<Shard>,
     leadership: watch::Receiver<LeaderState>,
@@ -136,17 +140,27 @@ pub struct Pending {
 }
 
 impl Shard {
-    /// Submits an entry to Raft. Entries get their indexes in the order of these calls. An error
+    /// Submits an entry to Raft. Entries are applied in the order of these calls. An error
     /// here means that nothing was written.
     ///
     /// `leadership` has last shown this node as the leader. Its next change fails the proposal.
-    pub(crate) async fn propose(
+    pub(crate) fn propose(
         self: &Arc<Self>,
-        Proposal { class, body, subject, producer_batch, goal, arrived, in_term, permit }: Proposal,
+        proposal: Proposal,
         leadership: watch::Receiver<LeaderState>,
     ) -> Result<Pending, Error> {
+        let Proposal {
+            class,
+            body,
+            subject,
+            producer_batch,
+            unpacked_bytes,
+            goal,
+            arrived,
+            in_term,
+            permit,
+        } = proposal;
         let required = version_required_by(&body);
-        // An append requires no version, and so is spared the state's lock.
         if required > Version::FIRST && required > self.state().version() {
             return Err(Error::UpgradeRequired(required));
         }
@@ -183,12 +197,15 @@ impl Shard {
             self.check_space(class, body.len(), &self.log_progress())?;
         }
         let flush = if class.is_always_flushed() { Flush::Now } else { pending.mode.flush };
-        // Raft's inbox takes a message whole or not at all.
-        let submitted = self.replica.submit(body, flush, in_term, pending.tracker.clone());
-        match timeout(pending.timeouts.page_cache, submitted).await {
-            Ok(()) => Ok(pending),
-            Err(_) => Err(pending.stalled(Stage::Queue, Outcome::NotWritten)),
-        }
+        let unpacked_bytes = unpacked_bytes.filter(|_| !is_retry);
+        let tracker = pending.tracker.clone();
+        self.submissions.push(Submission { body, unpacked_bytes, flush, in_term, tracker });
+        Ok(pending)
+    }
+
+    /// See [`Burst`].
+    pub fn begin_burst(&self) -> Burst {
+        self.submissions.begin_burst()
     }
 
     /// Proposes a control entry, and waits until it has been applied.
@@ -197,7 +214,7 @@ impl Shard {
         kind: control::Kind,
     ) -> Result<Committed, Error> {
         let proposal = Proposal::of_job(Class::Control, control_body(kind));
-        self.propose(proposal, self.watch_leader()).await?.committed().await
+        self.propose(proposal, self.watch_leader())?.committed().await
     }
 
     /// Why an append may not create its topic. The state decides that again when the batch is

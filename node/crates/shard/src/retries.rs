@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use raftlog_runtime::error::Error;
 use raftlog_state::Applied;
-use raftlog_state::entry::batch::ProducerView;
+use raftlog_state::entry::request::ProducerView;
 use twox_hash::XxHash3_128;
 
 use crate::Shard;

@@ -36,14 +36,9 @@ pub(crate) struct RewriteGuard {
 
 impl RewriteGuard {
     /// Proposes an entry that is logged only in the guard's term.
-    pub async fn propose(
-        &self,
-        shard: &Arc<Shard>,
-        class: Class,
-        body: Bytes,
-    ) -> Result<Pending, Error> {
+    pub fn propose(&self, shard: &Arc<Shard>, class: Class, body: Bytes) -> Result<Pending, Error> {
         let proposal = Proposal { in_term: Some(self.term), ..Proposal::of_job(class, body) };
-        shard.propose(proposal, self.leadership.clone()).await
+        shard.propose(proposal, self.leadership.clone())
     }
 }
 
@@ -70,7 +65,7 @@ impl Shard {
             let guard = shard.rewrite_guard().await.ok_or(Error::NoLeader)?;
             shard.check_any_space(Class::Delivery)?;
             let Some(body) = shard.read_store(build).await? else { return Ok(()) };
-            guard.propose(&shard, Class::Delivery, body).await?.committed().await.map(drop)
+            guard.propose(&shard, Class::Delivery, body)?.committed().await.map(drop)
         });
         committed.await.ok().flatten().unwrap_or(Err(Error::LeaderChanged))
     }
@@ -83,6 +78,10 @@ impl Shard {
     ) -> Result<(), Error> {
         let is_erasure = is_erasure(&change);
         let class = class_of(&self.state(), &change);
+        // A new topic hides nothing, so many can be on their way at once.
+        if is_creation(&change) {
+            return self.commit_in_this_term(subject, class, control_body(change)).await;
+        }
         self.commit_between_rewrites(subject, class, control_body(change)).await?;
         if is_erasure { self.drop_removed_records().await } else { Ok(()) }
     }
@@ -138,17 +137,30 @@ impl Shard {
         // A task of its own, so that the lock outlasts a caller who gives up.
         let committed = self.env().spawn(async move {
             let _until_it_is_applied = guard;
-            let leadership = shard.watch_leader();
-            let LeaderState { term, leader } = leadership.borrow().clone();
-            if leader != Leader::Local {
-                return Err(Error::NoLeader);
-            }
-            let proposal =
-                Proposal { subject, in_term: Some(term), ..Proposal::of_job(class, body) };
-            shard.propose(proposal, leadership).await?.committed().await.map(drop)
+            shard.commit_in_this_term(subject, class, body).await
         });
         committed.await.ok().flatten().unwrap_or(Err(Error::LeaderChanged))
     }
+
+    async fn commit_in_this_term(
+        self: &Arc<Self>,
+        subject: String,
+        class: Class,
+        body: Bytes,
+    ) -> Result<(), Error> {
+        let leadership = self.watch_leader();
+        let LeaderState { term, leader } = leadership.borrow().clone();
+        if leader != Leader::Local {
+            return Err(Error::NoLeader);
+        }
+        let proposal = Proposal { subject, in_term: Some(term), ..Proposal::of_job(class, body) };
+        self.propose(proposal, leadership)?.committed().await.map(drop)
+    }
+}
+
+fn is_creation(change: &control::Kind) -> bool {
+    let control::Kind::ChangeTopic(change) = change else { return false };
+    matches!(change.kind, Some(topic_change::Kind::Create(_)))
 }
 
 fn is_erasure(change: &control::Kind) -> bool {

@@ -56,7 +56,7 @@ async fn leading_from(version: Version, dir: &DataDir) -> Arc<Shard> {
 }
 
 async fn commit(shard: &Arc<Shard>, class: Class, body: Bytes) -> Result<Committed, Error> {
-    shard.propose(Proposal::of_job(class, body), shard.watch_leader()).await?.committed().await
+    shard.propose(Proposal::of_job(class, body), shard.watch_leader())?.committed().await
 }
 
 fn append_body(request: &AppendRequest, fingerprint: u64) -> Bytes {
@@ -136,7 +136,7 @@ async fn a_page_that_is_late_ends_after_its_first_batch() {
 #[tokio::test]
 async fn no_key_is_looked_up_while_some_records_are_still_to_come() {
     let storage = Storage::for_test(&DataDir::in_memory()).await;
-    let (store, _) = Store::open(storage, SharedVersion::default()).unwrap();
+    let (store, _) = Store::open(storage, SharedVersion::default(), Arc::default()).unwrap();
     let look_up = || store.locate_key(raftlog_core::PartitionId(0), b"key", Offset(9), 1);
     assert!(look_up().is_ok());
     let snapshot = Checkpoint { last: Some(Default::default()), ..Checkpoint::default() };
@@ -215,7 +215,7 @@ async fn commit_with_two_retries(shard: &Arc<Shard>) -> [Option<Applied>; 3] {
             producer_batch: Some(batch),
             ..Proposal::of_job(Class::Append, append_body(&request, fingerprint))
         };
-        shard.propose(proposal, shard.watch_leader()).await.unwrap()
+        shard.propose(proposal, shard.watch_leader()).unwrap()
     };
     let outcome_of = async |pending: Pending| pending.committed().await.unwrap().applied;
     let original = propose().await;

@@ -10,6 +10,9 @@
 //! A retry is recognised before the offset and the limits are looked at, so it gets the original's answer
 //! even though the partition has grown since. The topic is created only after all the checks, so a refused
 //! batch creates none.
+//!
+//! A batch's header has all that this needs, so its payload is never opened. Only a batch from before cluster
+//! version 3 has no header, and has its records gone through.
 
 use prost::Message;
 use raftlog_core::{Batch, LogIndex, Offset};
@@ -19,8 +22,10 @@ use crate::dedup::Sent;
 use crate::delays::{Due, is_held};
 use crate::entry::Place;
 use crate::entry::append::AppendCommand;
-use crate::entry::batch::{AppendView, ProducerView};
+use crate::entry::batches::{Batches, Purpose};
 use crate::entry::command::Command;
+use crate::entry::request::{AppendView, ProducerView};
+use crate::entry::transaction::Transaction;
 use crate::limits::{MAX_HELD, MAX_PENDING};
 use crate::outcome::{Applied, Refusal};
 use crate::producers::{self, Recognised};
@@ -33,6 +38,7 @@ impl ShardState {
     /// Fails on a record that does not parse, after which the state must not be used.
     pub fn apply(&mut self, entry: LogIndex, command: &Command<'_>) -> Result<Applied, Failure> {
         match command {
+            Command::Batches(batches) => self.apply_batches(entry, batches),
             Command::Append(append) => self.append(Place { entry, slot: 0 }, append),
             Command::Deliver(batch) => self.deliver(entry, batch),
             Command::Relocate(batch) => Ok(self.relocate(entry, batch)),
@@ -41,10 +47,34 @@ impl ShardState {
                 .map_or_else(Applied::Refused, |()| Applied::Done)),
             Command::Move(moved) => Ok(self.apply_move(entry, moved)),
             Command::Boundary(boundary) => Ok(self.apply_boundary(entry, *boundary)),
-            Command::Transaction(transaction) => self.apply_transaction(entry, transaction),
+            Command::Transaction(Transaction { batches, effects }) => {
+                self.apply_transaction(entry, batches, effects)
+            }
             Command::LeaseBatch(batch) => {
                 self.note_client_entry(entry, batch.encoded_len());
                 Ok(self.apply_lease_batch(entry, batch))
+            }
+        }
+    }
+
+    fn apply_batches(&mut self, entry: LogIndex, body: &Batches<'_>) -> Result<Applied, Failure> {
+        let batches =
+            body.batches.iter().map(|batch| AppendCommand::of_batch(batch, body.timestamp_ms));
+        match &body.purpose {
+            Purpose::Append => {
+                let append = |(slot, batch)| self.append(Place { entry, slot }, &batch);
+                (0..).zip(batches).map(append).collect::<Result<_, _>>().map(Applied::Each)
+            }
+            Purpose::Deliver => batches
+                .map(|batch| self.deliver(entry, &batch))
+                .collect::<Result<_, _>>()
+                .map(Applied::Parts),
+            Purpose::Relocate => {
+                batches.for_each(|batch| _ = self.relocate(entry, &batch));
+                Ok(Applied::Done)
+            }
+            Purpose::Transact(effects) => {
+                self.apply_transaction(entry, &Vec::from_iter(batches), effects)
             }
         }
     }
@@ -199,12 +229,12 @@ impl ShardState {
                 is_delayed,
                 slot: place.slot,
             };
-            let checksum = producers::checksum_after(checksum_before, request)?;
+            let checksum = command.checksum_after(checksum_before)?;
             self.remember_batch(partition, sender, remembered, checksum);
         }
         if let Some(at_ms) = request.deliver_at_ms {
             let due = Due::of_new_batch(at_ms, place);
-            self.schedule_batch(due, place.entry, request);
+            self.schedule_batch(due, place.entry, command);
             self.messages.remember(request, partition, Sent::Pending(due));
             return Ok(Applied::Delayed { is_duplicate: false });
         }
@@ -258,10 +288,10 @@ impl ShardState {
         partition.last_timestamp_ms = batch.timestamp_ms;
         partition.end = batch.end();
         if has_system_headers {
-            partition.note_event_times(&batch, request)?;
+            partition.note_event_times(&batch, command)?;
         }
         let id = partition.id;
-        self.note_latest_batch(id, batch.first, request.encoded());
+        self.note_latest_batch(id, batch.first, command);
         Ok(Applied::New(id, batch))
     }
 }

@@ -11,7 +11,7 @@ use raftlog_core::{Offset, PartitionId};
 
 use crate::ShardState;
 use crate::delays::Due;
-use crate::entry::batch::{AppendView, MessageId};
+use crate::entry::request::{AppendView, MessageId};
 use crate::limits::{REMEMBERED_ENDINGS, REMEMBERED_MESSAGES};
 use crate::outcome::{Applied, Refusal};
 use crate::recent::RecentMap;

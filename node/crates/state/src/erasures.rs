@@ -5,47 +5,77 @@
 //! later is built after the erasure, and leaves those records out. So the erasure is forgotten once the
 //! cleaner has passed it.
 //!
+//! An erasure also has the CRC32C by which the index and the batches' headers know the key. So a batch that
+//! lacks the key is never opened for it. An erasure from before cluster version 3 has none, and touches all.
+//!
 //! A dead-letter topic may be shared by several topics, and the same key may mean something else in each.
 //! So dead letters are hidden by a second hash, of the key together with the topic that their header names.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use imbl::OrdMap;
-use raftlog_core::{LogIndex, PartitionId};
+use imbl::{OrdMap, OrdSet};
+use raftlog_core::{KeyHash, LogIndex, PartitionId};
 use raftlog_proto::{Failure, KEY_HEADER, dead_letter};
 use ring::digest::{SHA256, digest};
 
 use crate::ShardState;
-use crate::entry::batch::RecordView;
+use crate::entry::request::RecordView;
 use crate::limits::MAX_ERASURES;
 use crate::outcome::Refusal;
 use crate::stored::{self, ErasedBytes};
 use crate::topics::{Topic, TopicId};
 
 /// A key may itself be personal data, so only its hash is stored.
-pub type KeyHash = [u8; 32];
+pub type KeyDigest = [u8; 32];
 
-pub fn hash_key(key: &[u8]) -> KeyHash {
+pub fn hash_key(key: &[u8]) -> KeyDigest {
     let digest = digest(&SHA256, key);
     std::array::from_fn(|at| digest.as_ref()[at])
 }
 
-fn hash_dead_letter(key: &KeyHash, source_topic: &[u8]) -> KeyHash {
+fn hash_dead_letter(key: &KeyDigest, source_topic: &[u8]) -> KeyDigest {
     hash_key(&[key, source_topic].concat())
 }
 
 #[derive(Clone)]
 struct Erasure {
     topic: TopicId,
-    hash: KeyHash,
-    dead_letter_hash: Option<KeyHash>,
+    hash: KeyDigest,
+    dead_letter_hash: Option<KeyDigest>,
+    index_hash: Option<KeyHash>,
     /// What the hidden records take in each partition.
     bytes: Arc<[ErasedBytes]>,
 }
 
-/// The entry of each hash's last erasure.
-type Hashes = OrdMap<KeyHash, LogIndex>;
+/// Some erased keys.
+#[derive(Clone, Default)]
+struct Hashes {
+    /// The entry of each key's last erasure.
+    by_digest: OrdMap<KeyDigest, LogIndex>,
+    /// The same by the index's hash, if the erasure has that.
+    by_index_hash: OrdSet<(Option<KeyHash>, LogIndex)>,
+}
+
+impl Hashes {
+    fn insert(&mut self, digest: KeyDigest, index_hash: Option<KeyHash>, entry: LogIndex) {
+        self.by_digest.insert(digest, entry);
+        self.by_index_hash.insert((index_hash, entry));
+    }
+
+    fn remove(&mut self, digest: KeyDigest, index_hash: Option<KeyHash>, entry: LogIndex) {
+        // A later topic of the same name may have erased the same key from the dead letters.
+        if self.by_digest.get(&digest) == Some(&entry) {
+            self.by_digest.remove(&digest);
+        }
+        self.by_index_hash.remove(&(index_hash, entry));
+    }
+
+    fn has_after(&self, index_hash: Option<KeyHash>, entry: LogIndex) -> bool {
+        let next = self.by_index_hash.get_next(&(index_hash, entry.next()));
+        next.is_some_and(|(hash, _)| *hash == index_hash)
+    }
+}
 
 #[derive(Clone, Default)]
 pub struct Erasures {
@@ -90,6 +120,7 @@ impl ShardState {
         entry: LogIndex,
         topic: &Topic,
         hash: &[u8],
+        index_hash: Option<KeyHash>,
         bytes: &[ErasedBytes],
     ) -> Result<(), Refusal> {
         if self.erasures.len() >= MAX_ERASURES.get() {
@@ -100,7 +131,8 @@ impl ShardState {
         let has_dead_letters = !dead_letter_topics.is_empty();
         let dead_letter_hash =
             has_dead_letters.then(|| hash_dead_letter(&hash, topic.name.as_bytes()));
-        let erasure = Erasure { topic: topic.id, hash, dead_letter_hash, bytes: bytes.into() };
+        let erasure =
+            Erasure { topic: topic.id, hash, dead_letter_hash, index_hash, bytes: bytes.into() };
         self.erasures.add(entry, erasure);
         // Dead letters go to partition 0.
         self.topics.note_gaps(dead_letter_topics.iter().map(|id| id.first_partition()));
@@ -113,12 +145,32 @@ impl ShardState {
 
 impl Erased {
     pub fn is_empty(&self) -> bool {
-        self.keys.is_empty() && self.dead_letters.is_empty()
+        self.keys.by_digest.is_empty() && self.dead_letters.by_digest.is_empty()
     }
 
     /// What would be hidden if this key were erased now.
-    pub fn with_key(&self, key: KeyHash) -> Self {
-        Self { keys: self.keys.update(key, LogIndex(u64::MAX)), ..self.clone() }
+    pub fn with_key(&self, key: &[u8]) -> Self {
+        let mut erased = self.clone();
+        erased.keys.insert(hash_key(key), Some(KeyHash::of(key)), LogIndex(u64::MAX));
+        erased
+    }
+
+    /// The index's hashes of all hidden keys. `None` if one is not known.
+    pub fn index_hashes(&self) -> Option<BTreeSet<KeyHash>> {
+        self.keys
+            .by_index_hash
+            .iter()
+            .chain(&self.dead_letters.by_index_hash)
+            .map(|(hash, _)| *hash)
+            .collect()
+    }
+
+    /// Whether a record in `entry` may be hidden, if it has a key with one of these hashes.
+    pub fn may_hide_any(&self, mut hashes: impl Iterator<Item = KeyHash>, entry: LogIndex) -> bool {
+        let is_erased =
+            |hash| self.keys.has_after(hash, entry) || self.dead_letters.has_after(hash, entry);
+        let unknown_hash = None;
+        !self.is_empty() && (is_erased(unknown_hash) || hashes.any(|hash| is_erased(Some(hash))))
     }
 
     /// Whether an encoded record is hidden in `entry`. The record got its offset in the entry `origin`.
@@ -133,17 +185,18 @@ impl Erased {
             dead_letter::TOPIC => source_topics.push(value),
             _ => {}
         })?;
-        let is_erased_in = |hashes: &Hashes, hash: KeyHash| {
-            hashes.get(&hash).is_some_and(|&erased_at| entry < erased_at)
+        let is_erased_in = |hashes: &Hashes, hash: KeyDigest| {
+            hashes.by_digest.get(&hash).is_some_and(|&erased_at| entry < erased_at)
         };
-        let is_erased = |hash: KeyHash| {
+        let is_erased = |hash: KeyDigest| {
             let mut as_dead_letter =
                 source_topics.iter().map(|topic| hash_dead_letter(&hash, topic));
             is_erased_in(&self.keys, hash)
                 || as_dead_letter.any(|hash| is_erased_in(&self.dead_letters, hash))
         };
         let keys = further_keys.into_iter().chain([view.key]).filter(|key| !key.is_empty());
-        Ok(keys.map(hash_key).any(is_erased))
+        let may_be_erased = |key: &&[u8]| self.may_hide_any([KeyHash::of(key)].into_iter(), entry);
+        Ok(keys.filter(may_be_erased).map(hash_key).any(is_erased))
     }
 }
 
@@ -159,13 +212,19 @@ impl Erasures {
     /// An erasure replaces an earlier one of the same key, since it hides all that the earlier one did.
     fn add(&mut self, entry: LogIndex, mut erasure: Erasure) {
         let of_topic = self.by_topic.get(&erasure.topic);
-        if let Some(&earlier) = of_topic.and_then(|hashes| hashes.get(&erasure.hash)) {
+        if let Some(&earlier) = of_topic.and_then(|hashes| hashes.by_digest.get(&erasure.hash)) {
             let earlier_bytes = self.by_entry[&earlier].bytes.iter();
             erasure.bytes = earlier_bytes.chain(&*erasure.bytes).copied().collect();
             self.remove(earlier);
         }
-        self.by_topic.entry(erasure.topic).or_default().insert(erasure.hash, entry);
-        self.of_dead_letters.extend(erasure.dead_letter_hash.map(|hash| (hash, entry)));
+        self.by_topic.entry(erasure.topic).or_default().insert(
+            erasure.hash,
+            erasure.index_hash,
+            entry,
+        );
+        if let Some(hash) = erasure.dead_letter_hash {
+            self.of_dead_letters.insert(hash, erasure.index_hash, entry);
+        }
         self.by_entry.insert(entry, erasure);
     }
 
@@ -181,15 +240,12 @@ impl Erasures {
     fn remove(&mut self, entry: LogIndex) {
         let Some(erasure) = self.by_entry.remove(&entry) else { return };
         let of_topic = self.by_topic.entry(erasure.topic).or_default();
-        of_topic.remove(&erasure.hash);
-        if of_topic.is_empty() {
+        of_topic.remove(erasure.hash, erasure.index_hash, entry);
+        if of_topic.by_digest.is_empty() {
             self.by_topic.remove(&erasure.topic);
         }
-        // A later topic of the same name may have erased the same key.
-        if let Some(hash) = erasure.dead_letter_hash
-            && self.of_dead_letters.get(&hash) == Some(&entry)
-        {
-            self.of_dead_letters.remove(&hash);
+        if let Some(hash) = erasure.dead_letter_hash {
+            self.of_dead_letters.remove(hash, erasure.index_hash, entry);
         }
     }
 
@@ -200,17 +256,21 @@ impl Erasures {
             key_sha256: erasure.hash.to_vec().into(),
             dead_letter_sha256: erasure.dead_letter_hash.map(Vec::from).unwrap_or_default().into(),
             erased: erasure.bytes.to_vec(),
+            key_crc32c: erasure.index_hash.map(|hash| hash.0),
         };
         self.by_entry.iter().map(stored).collect()
     }
 
     pub(crate) fn from_stored(stored: Vec<stored::Erasure>) -> Self {
         let mut erasures = Self::default();
-        for stored::Erasure { entry, topic, key_sha256, dead_letter_sha256, erased } in stored {
+        for stored::Erasure { entry, topic, key_sha256, dead_letter_sha256, erased, key_crc32c } in
+            stored
+        {
             let erasure = Erasure {
                 topic: TopicId(topic),
                 hash: key_sha256[..].try_into().unwrap_or_default(),
                 dead_letter_hash: dead_letter_sha256[..].try_into().ok(),
+                index_hash: key_crc32c.map(KeyHash),
                 bytes: erased.into(),
             };
             erasures.add(LogIndex(entry), erasure);

@@ -13,23 +13,14 @@ use std::sync::Arc;
 use raftlog_core::{Batch, Offset};
 use raftlog_proto::Failure;
 
-use crate::entry::batch::{AppendView, RecordView};
+use crate::entry::append::AppendCommand;
+use crate::entry::request::RecordView;
+use crate::entry::system_headers::time_in;
 use crate::stored::TimeRange;
 use crate::topics::Partition;
 
-/// The header that holds an event time: milliseconds since the Unix epoch, as decimal text.
-pub const TIME_HEADER: &str = "raftlog:time";
-
 const MAX_RANGES: usize = 64;
 const MIN_RANGE_OFFSETS: u64 = 4096;
-
-/// The event time in a header, if the header is a valid [`TIME_HEADER`].
-pub fn time_in(name: &str, value: &[u8]) -> Option<i64> {
-    if name != TIME_HEADER {
-        return None;
-    }
-    str::from_utf8(value).ok()?.parse().ok()
-}
 
 /// The event time of an encoded record. Of several such headers, the last counts.
 pub fn event_time(record: &[u8]) -> Result<Option<i64>, Failure> {
@@ -61,20 +52,27 @@ impl Partition {
     pub(crate) fn note_event_times(
         &mut self,
         batch: &Batch,
-        request: &AppendView<'_>,
+        command: &AppendCommand<'_>,
     ) -> Result<(), Failure> {
-        if !request.has_metadata && self.time_ranges.is_none() {
-            return Ok(());
+        let mut latest_ms = None;
+        let mut lacks_event_time = false;
+        if let Some(view) = command.batch {
+            latest_ms = view.summary().latest_event_time_ms;
+            lacks_event_time = view.summary().lacks_event_time;
+        } else if command.request.has_metadata {
+            for record in command.request.records() {
+                let time_ms = event_time(record)?;
+                lacks_event_time |= time_ms.is_none();
+                latest_ms = latest_ms.max(time_ms);
+            }
         }
-        let mut latest_ms = i64::MIN;
-        let mut has_event_times = false;
-        for record in request.records() {
-            let time_ms = event_time(record)?;
-            has_event_times |= time_ms.is_some();
-            latest_ms = latest_ms.max(time_ms.unwrap_or(batch.timestamp_ms));
-        }
-        if has_event_times || self.time_ranges.is_some() {
-            self.add_time_range(batch, latest_ms);
+        match latest_ms {
+            Some(latest_ms) if lacks_event_time => {
+                self.add_time_range(batch, latest_ms.max(batch.timestamp_ms))
+            }
+            Some(latest_ms) => self.add_time_range(batch, latest_ms),
+            None if self.time_ranges.is_some() => self.add_time_range(batch, batch.timestamp_ms),
+            None => {}
         }
         Ok(())
     }

@@ -55,13 +55,14 @@ use std::sync::Arc;
 
 use dedup::Messages;
 use delays::Schedule;
+pub use entry::batch::extend_checksum;
 use erasures::Erasures;
 pub use groups::positions::{Position, Positions};
 pub use groups::{GroupPart, GroupPosition};
 use imbl::OrdMap;
 pub use outcome::{Applied, LeaseBatchOutcome, Refusal};
 use producers::Producers;
-pub use producers::{Producer, extend_checksum, kafka_producer_id, kafka_producer_name};
+pub use producers::{Producer, kafka_producer_id, kafka_producer_name};
 use retention::clock::RetentionClock;
 use subscriptions::Subscriptions;
 pub use subscriptions::dead_letter_topics::{

@@ -52,3 +52,7 @@ pub(crate) const REMEMBERED_MESSAGES: usize = 200_000;
 pub(crate) const REMEMBERED_ENDINGS: usize = 100_000;
 /// Held batches also count toward [`MAX_PENDING`].
 pub const MAX_HELD: Size = Size::new("held batches", 100_000, 6);
+
+/// The limit on a key in a batch of another protocol, whose clients know of no limit. A request to erase such
+/// a key must still fit.
+pub const MAX_KEY_BYTES: usize = 32 << 10;

@@ -22,7 +22,9 @@ pub enum Applied {
     Refused(Refusal),
     /// The entry was a move, and its batches are now to be read from there.
     Moved,
-    /// The entry was a transaction, and this is what each of its batches came to.
+    /// The entry had appends of several callers, and this is what each came to.
+    Each(Arc<[Applied]>),
+    /// The entry was a transaction or had deliveries, and this is what each of its batches came to.
     Parts(Arc<[Applied]>),
     /// The entry was a transaction, and had no effect because this part was refused. The batches are
     /// counted first, and then the positions.
@@ -30,6 +32,16 @@ pub enum Applied {
     LeaseBatch(Arc<LeaseBatchOutcome>),
     /// The entry had no records to give offsets to.
     Done,
+}
+
+impl Applied {
+    /// What each of the entry's batches came to, however many it has.
+    pub fn parts(&self) -> &[Self] {
+        match self {
+            Self::Each(parts) | Self::Parts(parts) => parts,
+            only => std::slice::from_ref(only),
+        }
+    }
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]

@@ -29,6 +29,25 @@ impl From<TopicSettings> for v1::TopicSettings {
             compact: Some(settings.keep_tombstones_ms.is_some()),
             keep_tombstones_ms: settings.keep_tombstones_ms,
             node_retention: !settings.has_own_retention,
+            compression: compression_of(settings.fixed_codec()).into(),
         }
+    }
+}
+
+fn compression_of(codec: Option<Codec>) -> v1::Compression {
+    match codec {
+        None => v1::Compression::Producer,
+        Some(Codec::None) => v1::Compression::None,
+        Some(Codec::Gzip) => v1::Compression::Gzip,
+        Some(Codec::Snappy) => v1::Compression::Snappy,
+        Some(Codec::Lz4) => v1::Compression::Lz4,
+        Some(Codec::Zstd) => v1::Compression::Zstd,
+    }
+}
+
+impl Codec {
+    /// `None` leaves the codec to each producer.
+    pub fn of_setting(setting: v1::Compression) -> Option<Self> {
+        Self::ALL.into_iter().find(|&codec| compression_of(Some(codec)) == setting)
     }
 }

@@ -9,9 +9,9 @@ use raftlog_core::LogIndex;
 use raftlog_proto::v1::Record;
 
 use crate::entry::append::EntryBuffer;
-use crate::entry::batch::ProducerView;
-use crate::entry::batch_writer::BatchWriter;
 use crate::entry::command::{Command, control_body};
+use crate::entry::request::ProducerView;
+use crate::entry::request_writer::for_partition;
 use crate::outcome::Applied;
 use crate::stored::control::Kind;
 use crate::stored::{Limits, TopicChange, TopicSettings, Upgrade, topic_change};
@@ -82,10 +82,10 @@ impl TestLog {
     pub fn append(&mut self, partition: &str, producer: Option<ProducerView<'_>>) -> Applied {
         let body = match producer.filter(|producer| producer.epoch.is_some()) {
             Some(_) => {
-                let mut writer = BatchWriter::with_capacity(64);
-                writer.record(b"", b"x").unwrap();
+                let one_empty_record = b"\x12\0";
                 let id = self.state.partition(partition).unwrap().id;
-                writer.finish(partition, id, producer).finish_extended(NOW_MS, FINGERPRINT)
+                for_partition(one_empty_record, partition, id, producer)
+                    .finish_extended(NOW_MS, FINGERPRINT)
             }
             None => {
                 let request = raftlog_proto::v1::AppendRequest {

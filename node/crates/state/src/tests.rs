@@ -232,7 +232,7 @@ fn no_batch_is_scheduled_past_the_limit() {
         bytes: vec![0; entries.len()],
         ids: entries.clone(),
         entries,
-        partitions: Vec::new(),
+        ..Default::default()
     });
     assert_eq!(log.apply(&delayed_body()), Applied::Delayed { is_duplicate: false });
     assert_eq!(log.apply(&delayed_body()), Applied::Refused(Refusal::TooManyPending));

@@ -13,7 +13,6 @@ use raftlog_proto::Failure;
 use crate::ShardState;
 use crate::entry::Place;
 use crate::entry::append::AppendCommand;
-use crate::entry::transaction::Transaction;
 use crate::outcome::{Applied, Refusal};
 use crate::producers::Producer;
 use crate::stored::{Cancel, Effects, Ending, Lease};
@@ -24,9 +23,9 @@ impl ShardState {
     pub(crate) fn apply_transaction(
         &mut self,
         entry: LogIndex,
-        transaction: &Transaction<'_>,
+        batches: &[AppendCommand<'_>],
+        effects: &Effects,
     ) -> Result<Applied, Failure> {
-        let Transaction { batches, effects } = transaction;
         self.note_client_entry(entry, effects.encoded_len());
         if let Some(clock_ms) = effects.clock_ms {
             self.retention.advance(clock_ms);
@@ -35,7 +34,7 @@ impl ShardState {
             Some(answer) => answer,
             None => {
                 let mut copy = self.clone();
-                let applied = copy.apply_parts(entry, transaction)?;
+                let applied = copy.apply_parts(entry, batches, effects)?;
                 if matches!(applied, Applied::Parts(_)) {
                     *self = copy;
                     return Ok(applied);
@@ -73,7 +72,8 @@ impl ShardState {
     fn apply_parts(
         &mut self,
         entry: LogIndex,
-        Transaction { batches, effects }: &Transaction<'_>,
+        batches: &[AppendCommand<'_>],
+        effects: &Effects,
     ) -> Result<Applied, Failure> {
         let settled = match &effects.abandons {
             Some(held) => self.abandon_held(entry, held, batches),
@@ -100,7 +100,7 @@ impl ShardState {
                 return Ok(Applied::PartRefused(number, refusal));
             }
         }
-        if batches.len() > 1 {
+        if batches.len() > 1 && batches[0].batch.is_none() {
             self.note_shared_entry(&parts);
         }
         Ok(Applied::Parts(parts.into()))

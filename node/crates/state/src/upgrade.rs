@@ -8,8 +8,9 @@ use raftlog_core::LogIndex;
 
 use crate::entry::command::Command;
 use crate::entry::kind::{
-    APPEND, BLANK, BOUNDARY, CONTROL, DELIVER, EXTENDED_APPEND, LEASE_BATCH, MEMBERSHIP, MOVE,
-    RELOCATE, TRANSACTION,
+    APPEND, APPENDS, ATOMIC_APPENDS, BLANK, BOUNDARY, CONTROL, DELIVER, DELIVERIES,
+    EXTENDED_APPEND, LEASE_BATCH, MEMBERSHIP, MOVE, MOVED_BATCHES, RELOCATE, RELOCATIONS,
+    TRANSACTION,
 };
 use crate::stored::control::Kind;
 use crate::stored::{Cleaning, CommittedOffset, TopicChange, TopicSettings, Upgrade, topic_change};
@@ -21,6 +22,9 @@ pub fn version_of(body: &[u8]) -> Version {
     match body.first() {
         Some(&(BLANK | MEMBERSHIP | APPEND | DELIVER | RELOCATE)) => Version::FIRST,
         Some(&(MOVE | BOUNDARY | EXTENDED_APPEND | TRANSACTION | LEASE_BATCH)) => Version::SECOND,
+        Some(&(APPENDS | DELIVERIES | RELOCATIONS | ATOMIC_APPENDS | MOVED_BATCHES)) => {
+            Version::THIRD
+        }
         _ => control_in(body).as_ref().map_or(Version::MAX, version_of_control),
     }
 }

@@ -8,7 +8,7 @@ use raftlog_core::LogIndex;
 
 use crate::ShardState;
 use crate::entry::ENTRY_OVERHEAD_BYTES;
-use crate::entry::batch::AppendView;
+use crate::entry::request::AppendView;
 use crate::stored::{self, SizeMark};
 use crate::version::Version;
 

@@ -5,16 +5,19 @@
 //! wake just to wait for it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::slice;
 
-use raftlog_core::{Batch, LogIndex, Offset, PartitionId};
+use raftlog_core::{Batch, KeyHash, LogIndex, Offset, PartitionId};
 use raftlog_proto::{Failure, KEY_HEADER};
 use raftlog_runtime::env::Instant;
 use raftlog_state::entry::append::AppendCommand;
-use raftlog_state::entry::batch::RecordView;
+use raftlog_state::entry::batch::BatchView;
 use raftlog_state::entry::command::Command;
-use raftlog_state::entry::moves::Records;
-use raftlog_state::entry::transaction::Transaction;
+use raftlog_state::entry::moves::Move;
+use raftlog_state::entry::records::Records;
+use raftlog_state::entry::request::RecordView;
 use raftlog_state::stored::control::Kind;
+use raftlog_state::stored::topic_change;
 use raftlog_state::{Applied, ShardState};
 
 use crate::Store;
@@ -36,40 +39,25 @@ impl Store {
             let partitions = state.partitions_named(&change.name);
             woken.extend(partitions.map(|partition| Subject::Partition(partition.id)));
             woken.push(Subject::Subscriptions(change.name.as_str().into()));
+            if matches!(change.kind, Some(topic_change::Kind::Delete(_))) {
+                self.deleted.notify_one();
+            }
         }
         let first_new_id = state.topics.next_partition_id();
         let applied = state.apply(entry, command)?;
         let created = state.topics.partitions_from(first_new_id);
         woken.extend(created.map(|partition| Subject::Creation(partition.name.clone())));
         match (command, &applied) {
-            (
-                Command::Append(append) | Command::Deliver(append),
-                &Applied::New(partition, batch),
-            ) => {
-                if append.request.has_metadata {
-                    let records = Records::of_request(batch.first, append.request.encoded());
-                    self.index_batch(&state, partition, batch, records)?;
-                } else {
-                    self.index.add(partition, batch);
-                }
-                let subscribed =
-                    state.subscribed_name(partition).cloned().map(Subject::Subscriptions);
-                drop(state);
-                // Chained and not pushed, so that an append allocates nothing here.
-                let appended = subscribed.into_iter().chain([Subject::Partition(partition)]);
-                self.watchers.wake(woken.into_iter().chain(appended));
-                return Ok(applied);
+            (Command::Batches(body), Applied::Each(parts) | Applied::Parts(parts)) => {
+                self.index_batches(&body.batches, parts);
+            }
+            (Command::Append(append) | Command::Deliver(append), part) => {
+                self.index_bare(&state, slice::from_ref(append), slice::from_ref(part))?;
             }
             (Command::Transaction(transaction), Applied::Parts(parts)) => {
-                self.index_transaction(&state, transaction, parts, &mut woken)?;
+                self.index_bare(&state, &transaction.batches, parts)?;
             }
-            (Command::Move(moved), Applied::Moved) => {
-                for batch in moved.batches() {
-                    let placement = batch.placement(entry);
-                    let keys = keys_of(&state, placement.origin, batch.records())?;
-                    self.index.add_moved(batch.partition, placement, keys.into_iter());
-                }
-            }
+            (Command::Move(moved), Applied::Moved) => self.index_move(&state, entry, moved)?,
             (Command::Control(Kind::ChangeSubscription(change)), _) => {
                 woken.push(Subject::Subscriptions(change.topic.as_str().into()))
             }
@@ -81,8 +69,26 @@ impl Store {
             (Command::Control(Kind::RaiseVersion(_) | Kind::Upgrade(_)), _) => {
                 self.active_version.raise_to(state.version());
             }
-            (_, Applied::Delayed { .. }) => self.scheduled.notify_one(),
             _ => {}
+        }
+        for part in applied.parts() {
+            match *part {
+                Applied::New(partition, _)
+                    if woken.last() != Some(&Subject::Partition(partition)) =>
+                {
+                    woken.extend(
+                        state.subscribed_name(partition).cloned().map(Subject::Subscriptions),
+                    );
+                    woken.push(Subject::Partition(partition));
+                }
+                Applied::Delayed { .. } => self.scheduled.notify_one(),
+                _ => {}
+            }
+        }
+        if let Some(effects) = command.effects() {
+            // An acknowledgement may free a key.
+            let ids = BTreeSet::from_iter(effects.acks.iter().map(|ack| ack.subscription));
+            woken.extend(subjects_of_subscriptions(&state, ids.into_iter()));
         }
         if command.sets_the_clock() {
             self.clock.lock().follow(state.retention.clock_ms(), author);
@@ -92,49 +98,59 @@ impl Store {
         Ok(applied)
     }
 
-    fn index_batch(
+    /// `parts` has what each of the batches came to.
+    fn index_batches(&self, batches: &[BatchView<'_>], parts: &[Applied]) {
+        for (view, part) in batches.iter().zip(parts) {
+            if let Applied::New(partition, batch) = *part {
+                self.index.add(partition, view.placement(batch));
+                self.index.add_keys(partition, view.summary().keys(batch.first));
+            }
+        }
+    }
+
+    /// The same for batches with no headers. Those of one partition are one batch to the index.
+    fn index_bare(
         &self,
         state: &ShardState,
-        partition: PartitionId,
-        batch: Batch,
-        records: Records<'_>,
+        commands: &[AppendCommand<'_>],
+        parts: &[Applied],
     ) -> Result<(), Failure> {
-        let keys = keys_of(state, batch.entry, records)?;
-        self.index.add(partition, batch);
-        self.index.add_keys(partition, keys.into_iter());
+        let mut by_partition = BTreeMap::<PartitionId, Batch>::new();
+        for (AppendCommand { request, .. }, part) in commands.iter().zip(parts) {
+            let Applied::New(partition, batch) = *part else { continue };
+            by_partition
+                .entry(partition)
+                .and_modify(|all| all.records += batch.records)
+                .or_insert(batch);
+            if request.has_metadata {
+                let keys =
+                    keys_of(state, batch.entry, Records::of(batch.first, request.encoded()))?;
+                self.index.add_keys(partition, keys.into_iter());
+            }
+        }
+        for (partition, batch) in by_partition {
+            self.index.add(partition, batch.into());
+        }
         Ok(())
     }
 
-    /// A transaction's batches for one partition are one batch to the index. Adds what has changed to
-    /// `woken`.
-    fn index_transaction(
+    fn index_move(
         &self,
         state: &ShardState,
-        transaction: &Transaction<'_>,
-        parts: &[Applied],
-        woken: &mut Vec<Subject>,
+        entry: LogIndex,
+        moved: &Move<'_>,
     ) -> Result<(), Failure> {
-        let mut by_partition = BTreeMap::<PartitionId, (Batch, Vec<&[u8]>)>::new();
-        for (AppendCommand { request, .. }, part) in transaction.batches.iter().zip(parts) {
-            match *part {
-                Applied::New(partition, batch) => {
-                    let empty = (Batch { records: 0, ..batch }, Vec::new());
-                    let (all, requests) = by_partition.entry(partition).or_insert(empty);
-                    all.records += batch.records;
-                    requests.push(request.encoded());
-                    woken.push(Subject::Partition(partition));
-                }
-                Applied::Delayed { .. } => self.scheduled.notify_one(),
-                _ => {}
-            }
+        for view in &moved.batches {
+            let origin = view.header.origin.unwrap_or_default();
+            let placement = view.moved_placement(&origin, entry);
+            let keys = view.summary().keys(placement.batch.first);
+            self.index.add_moved(PartitionId(origin.partition), placement, keys);
         }
-        for (partition, (batch, requests)) in by_partition {
-            self.index_batch(state, partition, batch, Records::of_requests(batch.first, requests))?;
-            woken.extend(state.subscribed_name(partition).cloned().map(Subject::Subscriptions));
+        for batch in moved.bare_batches() {
+            let placement = batch.placement(entry);
+            let keys = keys_of(state, placement.origin, batch.records())?;
+            self.index.add_moved(batch.partition, placement, keys.into_iter());
         }
-        // An acknowledgement may free a key.
-        let ids = BTreeSet::from_iter(transaction.effects.acks.iter().map(|ack| ack.subscription));
-        woken.extend(subjects_of_subscriptions(state, ids.into_iter()));
         Ok(())
     }
 }
@@ -147,22 +163,22 @@ fn subjects_of_subscriptions(
     subscriptions.map(|subscription| Subject::Subscriptions(subscription.topic.clone()))
 }
 
-/// The keys by which the records of a batch can be looked up. `origin` gave the batch its offsets.
-fn keys_of<'a>(
+/// The keys by which the records of a batch with no header can be looked up. `origin` gave the batch its offsets.
+fn keys_of(
     state: &ShardState,
     origin: LogIndex,
-    records: Records<'a>,
-) -> Result<Vec<(Offset, &'a [u8])>, Failure> {
+    records: Records<'_>,
+) -> Result<Vec<(Offset, KeyHash)>, Failure> {
     let has_system_headers = state.has_system_headers(origin);
     let mut keys = Vec::new();
     for (offset, record) in records {
         let view = RecordView::parse(record, |name, value| {
             if has_system_headers && name == KEY_HEADER && !value.is_empty() {
-                keys.push((offset, value));
+                keys.push((offset, KeyHash::of(value)));
             }
         })?;
         if !view.key.is_empty() {
-            keys.push((offset, view.key));
+            keys.push((offset, KeyHash::of(view.key)));
         }
     }
     Ok(keys)

@@ -65,6 +65,7 @@ fn summary(applied: &Applied) -> [u64; 3] {
         Applied::Delayed { is_duplicate } => [0, (*is_duplicate).into(), 3],
         Applied::Moved => [0, 0, 4],
         Applied::Parts(parts) => [0, hash(parts.iter().flat_map(summary)), 5],
+        Applied::Each(parts) => [0, hash(parts.iter().flat_map(summary)), 7],
         Applied::LeaseBatch(outcome) => {
             let settled = outcome.settled.iter().map(|&is_settled| is_settled.into());
             let attempts = outcome.attempts.iter().flatten().map(|&attempt| attempt.into());

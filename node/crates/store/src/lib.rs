@@ -23,6 +23,7 @@ pub mod backup;
 pub mod checkpoints;
 pub mod cleaner;
 mod clock;
+mod copies;
 pub mod delayed;
 mod digests;
 pub mod expiry;
@@ -48,6 +49,7 @@ pub use digests::Digests;
 use parking_lot::{Mutex, MutexGuard};
 use prost::Message;
 use raftlog_core::{CommitLog, IoMutex, LogIndex, PartitionIndex};
+use raftlog_runtime::budgets::UnpackBudget;
 use raftlog_runtime::env::Instant;
 use raftlog_state::ShardState;
 use raftlog_state::stored::Checkpoint;
@@ -57,9 +59,7 @@ use tokio::sync::{Notify, watch};
 pub use watchers::{Subject, Watch, Watchers};
 
 use crate::checkpoints::{Restored, next_entry};
-
-/// For a batch that no producer sent, and so none will retry.
-const NO_FINGERPRINT: u64 = 0;
+use crate::read::opened::OpenedBatches;
 
 pub struct Store {
     pub storage: Arc<Storage>,
@@ -69,6 +69,8 @@ pub struct Store {
     pub applied: watch::Sender<Option<LogIndex>>,
     /// A delayed batch has been stored.
     pub scheduled: Notify,
+    /// A topic has been deleted, and may have left delayed batches to free.
+    deleted: Notify,
     state: Mutex<ShardState>,
     /// The first entry after the snapshot. Held while the snapshot is replaced.
     snapshot_end: IoMutex<LogIndex>,
@@ -83,6 +85,8 @@ pub struct Store {
     /// use the same files.
     sorting: IoMutex<()>,
     pub watchers: Arc<Watchers>,
+    pub opened: OpenedBatches,
+    unpacking: Arc<UnpackBudget>,
 }
 
 impl Store {
@@ -90,6 +94,7 @@ impl Store {
     pub fn open(
         storage: Arc<Storage>,
         active_version: SharedVersion,
+        unpacking: Arc<UnpackBudget>,
     ) -> anyhow::Result<(Arc<Self>, Checkpoint)> {
         let Restored { snapshot, mut latest, index } = storage.checkpoints.restore(&storage.log)?;
         let snapshot_end = next_entry(&snapshot);
@@ -102,6 +107,7 @@ impl Store {
             digests: Digests::default(),
             applied: watch::Sender::new(latest.last.map(|last| LogIndex(last.index))),
             scheduled: Notify::new(),
+            deleted: Notify::new(),
             clock: Mutex::new(LocalClock::at(state.retention.clock_ms())),
             state: Mutex::new(state),
             snapshot_end: IoMutex::new(snapshot_end),
@@ -110,6 +116,8 @@ impl Store {
             ticked_at: Mutex::new(Instant::now()),
             sorting: IoMutex::new(()),
             watchers: Arc::default(),
+            opened: OpenedBatches::default(),
+            unpacking,
         };
         store.digests.reset(latest.last, latest.digest);
         Ok((Arc::new(store), latest))

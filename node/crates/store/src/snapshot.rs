@@ -105,6 +105,7 @@ impl Store {
         drop(replaced);
         self.digests.reset(checkpoint.last, checkpoint.digest);
         self.index.keep(*start..*start)?;
+        self.watchers.wake_all();
         Ok(checkpoints.keep(|_| false)?)
     }
 

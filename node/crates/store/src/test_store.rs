@@ -14,7 +14,8 @@ use raftlog_state::stored::{TopicChange, TopicSettings, topic_change};
 use raftlog_state::upgrade::raise_to;
 use raftlog_state::version::{SharedVersion, Version};
 
-use crate::{Author, NO_FINGERPRINT, Storage, Store};
+use crate::copies::NO_FINGERPRINT;
+use crate::{Author, Storage, Store};
 
 const NOW_MS: i64 = 1_800_000_000_000;
 
@@ -31,7 +32,7 @@ impl TestStore {
 
     pub async fn in_dir(dir: &DataDir, first: LogIndex) -> Self {
         let storage = Storage::for_test(dir).await;
-        let (store, _) = Store::open(storage, SharedVersion::default()).unwrap();
+        let (store, _) = Store::open(storage, SharedVersion::default(), Arc::default()).unwrap();
         Self { store, next_to_log: first, next_to_apply: first }
     }
 

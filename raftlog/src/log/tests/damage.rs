@@ -115,6 +115,19 @@ fn opened_with(damage: &Damage) -> (tempfile::TempDir, DataDir, CommitLog) {
 }
 
 #[test]
+fn a_part_of_an_entry_is_read_unless_that_part_is_damaged() {
+    let in_entry_7 = Damage { spoil: |path| flip(path, 200), unreadable: 7..8, anchor: 7 };
+    let (_folder, _, log) = opened_with(&in_entry_7);
+    let body = entries(1, 7..8).remove(0).body;
+    let read = |part: Range<usize>| {
+        log.read_part(LogIndex(7), part.clone(), crate::crc32c_of(&body[part])).unwrap()
+    };
+    assert_eq!(read(300..400), Some(body.slice(300..400)));
+    assert_eq!(read(100..200), None);
+    assert_eq!(log.read_part(LogIndex(7), 300..5000, 0).unwrap(), None);
+}
+
+#[test]
 fn exactly_the_damaged_entries_are_refused() {
     for damage in DAMAGES {
         let (_root, _dir, log) = opened_with(&damage);

@@ -49,9 +49,10 @@ pub(super) struct Fetched<F: PageFormat> {
     pub(super) is_empty: bool,
 }
 
-/// What to do if the first record is larger than the page's share of the budget.
+/// What to do if the first record or batch is larger than the page may be.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum LargeRecord {
+    /// The page has it anyway, once the budget has room.
     Wait,
     /// For a reader that holds other pages. If several such readers waited, they would wait for
     /// each other.
@@ -93,7 +94,7 @@ impl Reader {
         let mut may_repair = true;
         let mut reserved = None;
         loop {
-            match self.build(shard, &scan, reserved.take(), may_throttle).await {
+            match self.build(shard, &scan, reserved.take(), may_throttle, large_record).await {
                 Ok(fetched) => return check_progress(shard, &scan, fetched),
                 Err(FetchRetry::Throttle { bytes }) => {
                     // The reader waits with no share of the budget, and then reads from the page
@@ -126,7 +127,10 @@ impl Reader {
         scan: &Scan,
         reserved: Option<PagePermit>,
         may_throttle: bool,
+        large_record: LargeRecord,
     ) -> Result<Fetched<F>, FetchRetry> {
+        let max_bytes =
+            if large_record == LargeRecord::Refuse { scan.limits.bytes } else { usize::MAX };
         let begin = |reserved: Option<PagePermit>| {
             let mut scan = scan.clone();
             let permit = reserved.unwrap_or_else(|| {
@@ -140,7 +144,7 @@ impl Reader {
         let is_reserved = reserved.is_some();
         let (mut builder, permit) = begin(reserved);
         let resource = match builder.fill_from_cache() {
-            Filled::Complete => return encode(builder, permit),
+            Filled::Complete => return encode(builder, permit, max_bytes),
             Filled::TooLong => Resource::Core,
             Filled::NotCached => Resource::Disk,
         };
@@ -162,7 +166,7 @@ impl Reader {
             if is_throttled && bytes > 0 && builder.is_long_scan() {
                 return Err(FetchRetry::Throttle { bytes });
             }
-            encode(builder, permit)
+            encode(builder, permit, max_bytes)
         });
         built.await
     }
@@ -203,15 +207,16 @@ impl Reader {
 fn encode<F: PageFormat>(
     builder: PageBuilder,
     permit: PagePermit,
+    max_bytes: usize,
 ) -> Result<Fetched<F>, FetchRetry> {
     let bytes = builder.bytes();
-    if bytes > permit.allowed_bytes() {
+    if bytes > permit.allowed_bytes().min(max_bytes) {
         return Err(FetchRetry::LargeRecord { bytes });
     }
     let page = builder.finish();
     Ok(Fetched {
         next: page.next,
-        is_empty: page.records.is_empty(),
+        is_empty: page.is_empty(),
         encoded: F::encode(page, permit.shrink_to(bytes)),
     })
 }
@@ -223,7 +228,7 @@ fn check_progress<F: PageFormat>(
     fetched: Fetched<F>,
 ) -> Result<Fetched<F>, Error> {
     let has_records_ahead =
-        matches!(scan.query, Query::Tagged(_)) && scan.from < scan.partition.end;
+        !matches!(scan.query, Query::Keyed(_)) && scan.from < scan.partition.end;
     if has_records_ahead && fetched.next <= scan.from {
         return Err(Error::out_of_range(&shard.refresh(&scan.partition)?, scan.from));
     }

@@ -7,22 +7,27 @@
 //!
 //! Records leave in *pages*. A front end supplies a [`PageFormat`], and each page is encoded in
 //! that format as soon as it is built, within the node's budget of memory (`fetch.rs`). `poll.rs`
-//! reads many partitions at once, and `seek.rs` turns times and counts into offsets.
+//! reads many partitions at once, `follow_many.rs` makes a stream of that, and `seek.rs` turns times and counts into offsets.
 
 mod fetch;
+mod follow_many;
 mod poll;
+mod poll_set;
 mod seek;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
 use fetch::Fetched;
 pub use fetch::PageFormat;
+pub use follow_many::{FollowManyRequest, PartitionPage};
 use futures_util::{Stream, stream};
-pub use poll::{FetchPartition, Poll, Polled};
+pub use poll::{Poll, PollResult, Polled};
+pub use poll_set::{PollSet, Wanted};
 use raftlog_cluster::router::{Consistency, Router, Target};
 use raftlog_cluster::{Node, Shutdown};
 use raftlog_core::{Offset, PartitionId};
@@ -100,7 +105,14 @@ impl Reader {
     ) -> Result<(Option<PartitionId>, impl Stream<Item = Result<F::Encoded, Error>> + use<F>), Error>
     {
         let (shard, partition, cursor) = self.open_cursor(&caller, &request).await?;
-        check_is_same_topic(&shard, &request, pin, partition.as_ref(), cursor.next)?;
+        check_is_same_topic(
+            &shard,
+            &request.partition,
+            request.consistency,
+            pin,
+            partition.as_ref(),
+            cursor.next,
+        )?;
         let id = partition.as_ref().map(|partition| partition.id);
         let creation = || Subject::Creation(request.partition.as_str().into());
         let watch = shard.watch([id.map_or_else(creation, Subject::Partition)]);
@@ -157,22 +169,22 @@ impl Reader {
         }
     }
 
-    /// The wait of every long poll. Returns false if the deadline comes first.
+    /// The wait of every long poll. Returns what has changed, or `None` if the deadline comes first.
     async fn wait_for_change(
         &self,
         shard: &Shard,
         watch: &mut Watch,
         deadline: Instant,
-    ) -> Result<bool, Error> {
+    ) -> Result<Option<BTreeSet<Subject>>, Error> {
         if Instant::now() >= deadline {
-            return Ok(false);
+            return Ok(None);
         }
         tokio::select! {
             biased;
-            () = watch.changed() => Ok(true),
+            changed = watch.changed() => Ok(Some(changed)),
             () = self.node.reaches(Shutdown::Draining) => Err(Error::Stopping),
             () = shard.ended() => Err(Error::Starting),
-            () = tokio::time::sleep_until(deadline) => Ok(false),
+            () = tokio::time::sleep_until(deadline) => Ok(None),
         }
     }
 
@@ -184,9 +196,7 @@ impl Reader {
     ) -> Result<(Arc<Shard>, Option<Partition>, Cursor), Error> {
         self.node.require(caller, Right::Read(&request.partition))?;
         limits::check_name("topic", &request.partition)?;
-        for tag in &request.tags {
-            limits::check_size("tags", tag.len(), limits::TAG_BYTES, "bytes")?;
-        }
+        let query = tag_filter(&request.tags)?;
         let target = Target::Partition(&request.partition);
         let shard = self.router.for_read(target, request.consistency).await?;
         let partition = shard.state().partition(&request.partition).cloned();
@@ -198,24 +208,32 @@ impl Reader {
         let cursor = Cursor {
             next,
             clamp_to_start: request.start.offset().is_none(),
-            query: Query::Tagged(Arc::new(request.tags.iter().cloned().collect())),
+            query,
             limits: request.limits,
         };
         Ok((shard, partition, cursor))
     }
 }
 
+fn tag_filter(tags: &[String]) -> Result<Query, Error> {
+    for tag in tags {
+        limits::check_size("tags", tag.len(), limits::TAG_BYTES, "bytes")?;
+    }
+    Ok(Query::Tagged(Arc::new(tags.iter().cloned().collect())))
+}
+
 /// Fails if a reader that is to follow `partition` from `start` means an earlier topic of that
 /// name.
 fn check_is_same_topic(
     shard: &Shard,
-    request: &ReadRequest,
+    name: &str,
+    consistency: Consistency,
     pin: TopicPin,
     partition: Option<&Partition>,
     start: Offset,
 ) -> Result<(), Error> {
-    let is_up_to_date = request.consistency == Consistency::Linearizable;
-    let deleted = || Error::TopicDeleted(request.partition.clone());
+    let is_up_to_date = consistency == Consistency::Linearizable;
+    let deleted = || Error::TopicDeleted(name.to_owned());
     match (pin, partition) {
         (TopicPin::Id(pinned), Some(partition)) if partition.id == pinned => Ok(()),
         (TopicPin::Id(pinned), _) => {
@@ -229,9 +247,7 @@ fn check_is_same_topic(
         (_, Some(partition)) if partition.is_remade && start > partition.end => {
             Err(Error::out_of_range(partition, start))
         }
-        (_, None) if start > Offset(0) && shard.state().topics.was_deleted(&request.partition) => {
-            Err(deleted())
-        }
+        (_, None) if start > Offset(0) && shard.state().topics.was_deleted(name) => Err(deleted()),
         _ => Ok(()),
     }
 }
@@ -330,11 +346,11 @@ impl TailStream {
             }
             if is_page_due {
                 self.reader.node.budgets().work.pace().await;
-                let page = Page { records: Vec::new(), next, end };
+                let page = Page { next, end, ..Page::default() };
                 return Ok(Some(F::encode(page, PagePermit::default())));
             }
 
-            if !self.reader.wait_for_change(&shard, &mut self.watch, idle_at).await? {
+            if self.reader.wait_for_change(&shard, &mut self.watch, idle_at).await?.is_none() {
                 let target = Target::Partition(&self.request.partition);
                 self.reader.router.for_read(target, self.request.consistency).await?;
                 is_page_due = true;

@@ -30,7 +30,7 @@ use crate::admin::ClusterChange;
 use crate::changes::administer;
 use crate::descriptions::describe_self;
 use crate::peer_port::starting;
-use crate::produce::{AdmittedRequest, Appended, PartitionCounts, ValidatedBatch};
+use crate::produce::{Appended, PartitionCounts};
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -45,7 +45,8 @@ impl Relay for RelayService {
     async fn append(&self, request: Request<ForwardedAppend>) -> Answer<ForwardedAnswer> {
         let broker = self.broker.clone();
         let append = async move {
-            let batch = validate(&broker, request.into_inner(), WhenFull::Refuse).await?;
+            let batch =
+                broker.appender.validate_forwarded(request.into_inner(), WhenFull::Refuse).await?;
             broker.appender.append(batch).await.map(forwarded_answer)
         };
         self.on_client_thread(append).await
@@ -58,7 +59,7 @@ impl Relay for RelayService {
         let broker = self.broker.clone();
         let batches = request.into_inner().map_err(StreamError).and_then(move |forwarded| {
             let broker = broker.clone();
-            async move { Ok(validate(&broker, forwarded, WhenFull::Wait).await?) }
+            async move { Ok(broker.appender.validate_forwarded(forwarded, WhenFull::Wait).await?) }
         });
         let answers = self.broker.appender.append_in_order(batches).map_ok(forwarded_answer);
         Ok(Response::new(answers.map_err(|StreamError(status)| status).boxed()))
@@ -74,12 +75,12 @@ impl Relay for RelayService {
 
     async fn send(&self, request: Request<Sending>) -> Answer<SentMessage> {
         let broker = self.broker.clone();
-        let Sending { request, timeout_ms } = request.into_inner();
+        let Sending { request, timeout_ms, body } = request.into_inner();
         let deadline = Instant::now() + Duration::from_millis(timeout_ms.into());
         let send = async move {
-            let admitted = admit(&broker, &request, WhenFull::Refuse).await?;
-            let sent = broker.appender.append_admitted_messages(&Caller::Peer, admitted, deadline);
-            Ok(sent.await?.into())
+            let forwarded = ForwardedAppend { request, body, ..ForwardedAppend::default() };
+            let batch = broker.appender.validate_forwarded(forwarded, WhenFull::Refuse).await?;
+            Ok(broker.appender.append_validated_messages(batch, deadline).await?.into())
         };
         self.on_client_thread(send).await
     }
@@ -98,7 +99,9 @@ impl Relay for RelayService {
     async fn transact(&self, request: Request<ForwardedAppend>) -> Answer<TransactResponse> {
         let broker = self.broker.clone();
         let transact = async move {
-            let admitted = admit(&broker, &request.get_ref().request, WhenFull::Refuse).await?;
+            let request = request.into_inner().request;
+            let mut admitted = broker.appender.admit(None, request.len(), WhenFull::Refuse).await?;
+            admitted.extend(&request);
             drop(request);
             broker.transactions.transact(&Caller::Peer, admitted, &PartitionCounts::default()).await
         };
@@ -159,25 +162,6 @@ impl From<Error> for StreamError {
     fn from(error: Error) -> Self {
         Self(error.into_peer_status())
     }
-}
-
-async fn admit(
-    broker: &Broker,
-    request: &[u8],
-    when_full: WhenFull,
-) -> Result<AdmittedRequest, Error> {
-    let mut admitted = broker.appender.admit(None, request.len(), when_full).await?;
-    admitted.extend(request);
-    Ok(admitted)
-}
-
-async fn validate(
-    broker: &Broker,
-    forwarded: ForwardedAppend,
-    when_full: WhenFull,
-) -> Result<ValidatedBatch, Error> {
-    let admitted = admit(broker, &forwarded.request, when_full).await?;
-    broker.appender.validate(&Caller::Peer, admitted)
 }
 
 fn forwarded_answer(appended: Appended) -> ForwardedAnswer {

@@ -6,6 +6,7 @@
 
 use std::time::Duration;
 
+use raftlog_proto::limits;
 use raftlog_runtime::budgets::{ClientQuota, Permit, WhenFull};
 use raftlog_runtime::env::Instant;
 use raftlog_runtime::error::Error;
@@ -70,6 +71,21 @@ impl Appender {
         let admission = &self.node.budgets().admission;
         let permit = admission.reserve(Some(quota), buffer.request().len(), when_full).await?;
         Ok(AdmittedRequest { buffer, permit: Some(permit), waited: began.elapsed() })
+    }
+
+    /// Makes room for a batch that has been held to the limits already. Its header or its codec may have taken it
+    /// a little past them.
+    pub(super) async fn reserve_for_batch(
+        &self,
+        quota: Option<&ClientQuota>,
+        bytes: usize,
+        when_full: WhenFull,
+    ) -> Result<Permit, Error> {
+        self.node
+            .budgets()
+            .admission
+            .reserve(quota, bytes.min(limits::BATCH_BYTES), when_full)
+            .await
     }
 
     /// Makes room again for a request that has released its permit, and is now complete.

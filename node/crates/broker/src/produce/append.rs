@@ -13,7 +13,7 @@ use raftlog_state::delays::is_held;
 use raftlog_state::entry::append::AppendCommand;
 
 use crate::produce::Appender;
-use crate::produce::validate::ValidatedBatch;
+use crate::produce::batch::{Fields, ValidatedBatch};
 
 /// The answer to an append.
 #[derive(Clone)]
@@ -73,7 +73,7 @@ impl From<Appended> for AppendResponse {
 
 impl Appender {
     pub async fn append(&self, batch: ValidatedBatch) -> Result<Appended, Error> {
-        let shard = self.router.shard_of(Target::Partition(&batch.partition));
+        let shard = self.router.shard_of(Target::Partition(&batch.fields.partition));
         self.router.on_leader(shard, batch).await
     }
 }
@@ -83,27 +83,19 @@ impl LeaderRequest for ValidatedBatch {
 
     async fn execute(self, leader: LocalLeader) -> Result<Appended, Error> {
         let address = leader.shard().member().client_address.clone();
-        let committed = self.propose(leader).await?.committed().await?;
+        let committed = self.propose(leader)?.committed().await?;
         Ok(Appended::new(committed, address))
     }
 
     async fn forward(&self, leader: &Peer) -> Result<Appended, ForwardError> {
-        leader.forward_append(AppendCommand::request_of(&self.body)).await.map(Appended::from)
+        leader.forward_append(self.to_forwarded()).await.map(Appended::from)
     }
 }
 
 impl ValidatedBatch {
-    pub(super) async fn propose(self, leader: LocalLeader) -> Result<Pending, Error> {
-        let Self {
-            body,
-            partition,
-            producer_batch,
-            goal,
-            deliver_at_ms,
-            is_extended,
-            permit,
-            arrived,
-        } = self;
+    pub(super) fn propose(self, leader: LocalLeader) -> Result<Pending, Error> {
+        let Self { body, unpacked_bytes, fields, permit, arrived } = self;
+        let Fields { partition, producer_batch, goal, deliver_at_ms, is_extended, .. } = fields;
         let shard = leader.shard();
         // A held batch has no real time to check. Only a node may make one, and only a node's batch
         // is extended.
@@ -114,11 +106,12 @@ impl ValidatedBatch {
         // The batch may have been stamped before this node had compared its clock with the others'.
         let body = AppendCommand::stamped_near(body, shard.client_env().unix_ms(), MAX_SKEW_MS);
         if deliver_at_ms.is_none() {
-            leader.announce(&partition, &body);
+            leader.announce(&partition, &body, unpacked_bytes.unwrap_or_default());
         }
         let proposal = Proposal {
             class: Class::Append,
             producer_batch,
+            unpacked_bytes,
             body,
             subject: partition,
             goal,
@@ -126,7 +119,7 @@ impl ValidatedBatch {
             in_term: None,
             permit,
         };
-        leader.propose(proposal).await
+        leader.propose(proposal)
     }
 }
 

@@ -10,16 +10,15 @@ use raftlog_runtime::budgets::{ClientQuota, WhenFull};
 use raftlog_runtime::env::Instant;
 use raftlog_runtime::error::Error;
 use raftlog_shard::LocalLeader;
-use raftlog_shard::peer_api::Sending;
+use raftlog_shard::peer_api::{ForwardedAppend, Sending};
 use raftlog_shard::peers::{ForwardError, Peer};
 use raftlog_state::dedup::Sent;
-use raftlog_state::entry::append::AppendCommand;
-use raftlog_state::entry::batch::MessageId;
-use raftlog_state::entry::batch_writer::with_message_ids;
+use raftlog_state::entry::request::MessageId;
+use raftlog_state::entry::request_writer::with_message_ids;
 
 use crate::produce::Appender;
-use crate::produce::admission::AdmittedRequest;
-use crate::produce::validate::{Origin, ValidatedBatch};
+use crate::produce::batch::ValidatedBatch;
+use crate::produce::validate::Origin;
 
 impl Appender {
     /// Appends one batch, with an id for each record, and returns where the first record went.
@@ -36,18 +35,17 @@ impl Appender {
     ) -> Result<Sent, Error> {
         let buffer = with_message_ids(request, ids);
         let admitted = self.admit_built(quota, buffer, WhenFull::Refuse).await?;
-        self.append_admitted_messages(caller, admitted, deadline).await
+        let batch = self.validate_from(caller, admitted, Origin::Node).await?;
+        self.append_validated_messages(batch, deadline).await
     }
 
-    /// The request has been built by this node or by another.
-    pub(crate) async fn append_admitted_messages(
+    /// The batch has been built by this node or by another.
+    pub(crate) async fn append_validated_messages(
         &self,
-        caller: &Caller,
-        admitted: AdmittedRequest,
+        batch: ValidatedBatch,
         deadline: Instant,
     ) -> Result<Sent, Error> {
-        let batch = self.validate_from(caller, admitted, Origin::Node)?;
-        let shard = self.router.shard_of(Target::Partition(&batch.partition));
+        let shard = self.router.shard_of(Target::Partition(&batch.fields.partition));
         self.router.on_leader(shard, AppendMessages { batch, deadline }).await
     }
 }
@@ -62,18 +60,17 @@ impl LeaderRequest for AppendMessages {
     type Response = Sent;
 
     async fn execute(self, leader: LocalLeader) -> Result<Sent, Error> {
-        let command = AppendCommand::parse(&self.batch.body).ok();
-        let first_id = command.and_then(|command| command.request.message_ids().next());
-        let first_id = first_id.ok_or_else(|| Error::unsupported("request"))?;
+        let first_id =
+            self.batch.fields.first_message_id.ok_or_else(|| Error::unsupported("request"))?;
         let shard = leader.shard().clone();
-        self.batch.propose(leader).await?.answered_by(self.deadline).committed().await?;
+        self.batch.propose(leader)?.answered_by(self.deadline).committed().await?;
         // The message is missing only if its topic has been deleted since.
         shard.state().sent(first_id).ok_or(Error::LeaderChanged)
     }
 
     async fn forward(&self, leader: &Peer) -> Result<Sent, ForwardError> {
         let timeout_ms = (self.deadline - Instant::now()).as_millis() as u32;
-        let request = AppendCommand::request_of(&self.batch.body);
-        leader.forward_messages(Sending { request, timeout_ms }).await.map(Sent::from)
+        let ForwardedAppend { request, body, .. } = self.batch.to_forwarded();
+        leader.forward_messages(Sending { request, timeout_ms, body }).await.map(Sent::from)
     }
 }

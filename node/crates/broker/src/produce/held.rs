@@ -20,12 +20,9 @@ use raftlog_shard::peers::{ForwardError, Peer};
 use raftlog_shard::{LocalLeader, Shard};
 use raftlog_state::Refusal;
 use raftlog_state::delays::{Due, is_held};
-use raftlog_state::entry::append::delivery_body;
-use raftlog_state::entry::batch::AppendView;
-use raftlog_state::entry::command::control_body;
 use raftlog_state::stored::{Ending, control};
 use raftlog_store::Store;
-use raftlog_store::delayed::Delayed;
+use raftlog_store::delayed::{Again, Delayed, DelayedReader};
 use raftlog_store::read::locate::Unreadable;
 
 use crate::produce::Appender;
@@ -94,7 +91,7 @@ impl Appender {
                 Some(HeldMessage {
                     due,
                     topic: partition.topic.name.clone(),
-                    bytes: batch.bytes as usize,
+                    bytes: batch.extent.bytes as usize,
                     is_overdue: due.asked_from_ms() <= now_ms,
                 })
             });
@@ -118,12 +115,14 @@ impl Appender {
 
 /// The first record of a pending batch, if the batch is of this topic.
 async fn pending_record(shard: &Shard, topic: &str, due: Due) -> Result<Option<Bytes>, Error> {
-    let delayed = shard.search(move |store| store.delayed(due)).await?;
-    let Delayed::Pending { partition, request, .. } = delayed else { return Ok(None) };
-    let is_of_topic =
-        shard.state().topic(topic).is_some_and(|topic| topic.id == partition.topic.id);
-    let record = AppendView::parse(&request)?.records().next().filter(|_| is_of_topic);
-    Ok(record.map(|record| request.slice_ref(record)))
+    let Some(id) = shard.state().topic(topic).map(|topic| topic.id) else { return Ok(None) };
+    let read = move |store: &Arc<Store>| match DelayedReader::new(store).read(due)? {
+        Delayed::Pending(batch) if batch.partition.topic.id == id => {
+            Ok(batch.records(store)?.into_iter().next())
+        }
+        _ => Ok(None),
+    };
+    shard.search(read).await
 }
 
 /// `ending` is `None` if it is not known how the message ended.
@@ -144,7 +143,7 @@ impl LeaderRequest for Resolve {
         if shard.state().schedule.get(due).is_none() {
             shard.read_barrier().await?;
         }
-        let bytes = shard.state().schedule.get(due).map_or(0, |batch| batch.bytes as usize);
+        let bytes = shard.state().schedule.get(due).map_or(0, |batch| batch.extent.bytes as usize);
         let resolved = match resolution.ending() {
             Ending::Committed if is_held(due.at_ms) => {
                 let permit =
@@ -170,13 +169,7 @@ impl LeaderRequest for Resolve {
 
 /// The entry that delivers a held batch, or cancels one that can no longer be delivered. Blocks.
 fn commit_body(store: &Store, due: Due) -> Result<Option<Bytes>, Unreadable> {
-    Ok(match store.delayed(due)? {
-        Delayed::Gone => None,
-        Delayed::Void => Some(control_body(cancellation(due))),
-        Delayed::Pending { request, .. } => {
-            Some(delivery_body(&request, due.id, store.storage.env.unix_ms()))
-        }
-    })
+    Ok(store.append_again(&[due], Again::ToDeliver, store.storage.env.unix_ms())?.pop())
 }
 
 fn cancellation(due: Due) -> control::Kind {

@@ -10,7 +10,7 @@
 //!    order go through a [`Submitter`] instead.
 //!
 //! The payload is copied once, into the buffer of the first step. That buffer becomes the entry's
-//! body.
+//! body, unless the topic packs its batches (`packing.rs`) or the batch is small and shares its entry.
 //!
 //! A retry must not append twice. Most producers count a sequence, by which the state knows a
 //! retry. The others give each record an id (`dedup.rs`), and may have it held until they commit it
@@ -18,13 +18,16 @@
 
 mod admission;
 mod append;
+mod batch;
 mod dedup;
 mod held;
+mod packing;
 mod partition_counts;
 mod pipeline;
 mod replicas;
 #[cfg(test)]
 mod tests;
+mod v2;
 mod validate;
 
 use std::sync::Arc;
@@ -32,7 +35,9 @@ use std::sync::Arc;
 pub use admission::AdmittedRequest;
 pub use append::Appended;
 pub(crate) use append::check_delay;
+pub use batch::ValidatedBatch;
 pub use held::HeldMessage;
+pub(crate) use packing::{Summarised, pack};
 pub use partition_counts::PartitionCounts;
 pub use pipeline::{Answers, Slot, Submitter};
 use raftlog_cluster::Node;
@@ -41,8 +46,8 @@ use raftlog_proto::limits;
 use raftlog_runtime::auth::{Caller, Right};
 use raftlog_runtime::error::Error;
 use raftlog_state::Partition;
-pub use validate::ValidatedBatch;
-pub(crate) use validate::{check_fields, check_records};
+pub use validate::KafkaPayload;
+pub(crate) use validate::check_fields;
 
 use crate::metadata::TopicPartition;
 

@@ -16,14 +16,13 @@ use raftlog_cluster::router::{ForwardStream, Router, Routes, Target};
 use raftlog_runtime::error::Error;
 use raftlog_shard::Route;
 use raftlog_shard::raft::Leader;
-use raftlog_state::entry::append::AppendCommand;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::produce::Appender;
 use crate::produce::append::Appended;
-use crate::produce::validate::ValidatedBatch;
+use crate::produce::batch::ValidatedBatch;
 
 /// Past this many batches whose answers the client has not taken, no more of its stream is read.
 pub(super) const MAX_UNANSWERED: usize = 1024;
@@ -58,6 +57,19 @@ impl Appender {
             to_leader: None,
         };
         (submitter, Answers(answers))
+    }
+
+    /// Runs work that submits several batches. Those that it submits without having to wait for anything in
+    /// between share an entry, as far as they fit.
+    pub async fn in_one_burst<T>(&self, work: impl Future<Output = T>) -> T {
+        // Otherwise tokio would interrupt the work after a few dozen batches.
+        let mut work = std::pin::pin!(tokio::task::unconstrained(work));
+        future::poll_fn(|context| {
+            let _bursts =
+                Vec::from_iter(self.router.local_shards().map(|shard| shard.begin_burst()));
+            work.as_mut().poll(context)
+        })
+        .await
     }
 
     /// Runs a pipeline that ends at the first error, be it the broker's or that of `batches`.
@@ -119,7 +131,7 @@ impl<T, E: From<Error> + 'static> Submitter<T, E> {
     /// Proposes or forwards a batch, and returns its answer to come. The caller must hold a slot.
     async fn send_to_leader(&mut self, batch: ValidatedBatch) -> Result<Answer<E>, Error> {
         let Self { router, slots, leader: last_leader, to_leader, .. } = self;
-        let mut routes = router.routes(router.shard_of(Target::Partition(&batch.partition)));
+        let mut routes = router.routes(router.shard_of(Target::Partition(&batch.fields.partition)));
         loop {
             let route = routes.next().await?;
             let leader = match &route {
@@ -140,7 +152,7 @@ impl<T, E: From<Error> + 'static> Submitter<T, E> {
             match route {
                 Route::Local(leader) => {
                     let address = leader.shard().member().client_address.clone();
-                    let committed = batch.propose(leader).await?.committed();
+                    let committed = batch.propose(leader)?.committed();
                     let answer = committed.map_ok(|committed| Appended::new(committed, address));
                     return Ok(answer.err_into().boxed());
                 }
@@ -150,7 +162,7 @@ impl<T, E: From<Error> + 'static> Submitter<T, E> {
                 Route::Remote(_) => {}
             }
             if let Some(stream) = to_leader {
-                let answer = stream.send(AppendCommand::request_of(&batch.body)).await;
+                let answer = stream.send(batch.to_forwarded()).await;
                 let permit = batch.permit;
                 return Ok(Box::pin(async move {
                     let _until_the_batch_is_answered = permit;

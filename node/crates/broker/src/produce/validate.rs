@@ -1,13 +1,12 @@
 //! Checks an append before it is logged, and turns it into an entry's body.
 //!
-//! The entry holds the client's request as it came, and every replica must be able to apply it. So
-//! all that can be wrong with a request by itself is found here. What depends on the order of
+//! Every replica must be able to apply the entry, and none opens its payload. So all that can be wrong with a
+//! request by itself is found here, once, on the node that the client has called. What depends on the order of
 //! entries, such as a producer's sequence, is for the state to check.
 //!
 //! A request that a node has built may have *extensions*: private fields for a partition's id, a
 //! producer's epoch and message ids. The state trusts those, so a client may not send them.
 
-use std::hash::Hasher;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -16,35 +15,35 @@ use raftlog_core::PartitionId;
 use raftlog_proto::v1::Ack;
 use raftlog_proto::{Failure, limits};
 use raftlog_runtime::auth::{Caller, Right};
-use raftlog_runtime::budgets::{ClientQuota, Permit, WhenFull};
+use raftlog_runtime::budgets::{ClientQuota, WhenFull};
 use raftlog_runtime::env::Instant;
 use raftlog_runtime::error::Error;
 use raftlog_runtime::stage::Stage;
-use raftlog_shard::{ProducerBatch, Shard};
+use raftlog_shard::Shard;
+use raftlog_shard::peer_api::ForwardedAppend;
+use raftlog_shard::raft::Leader;
 use raftlog_state::delays::is_held;
-use raftlog_state::entry::batch::{AppendView, ProducerView, RecordView};
-use raftlog_state::entry::batch_writer::BatchWriter;
+use raftlog_state::entry::append::{AppendCommand, EntryBuffer};
+use raftlog_state::entry::batch::Payload;
+use raftlog_state::entry::batches::{append_body, only_batch_checked, timestamp_of};
+use raftlog_state::entry::request::{AppendView, ProducerView};
+use raftlog_state::stored::{BatchHeader, BatchProducer, Codec, PayloadSummary};
+use raftlog_state::version::Version;
 use raftlog_state::{Partition, ShardState};
-use twox_hash::XxHash3_64;
 
-use crate::keys::MAX_KEY_BYTES;
 use crate::metadata::TopicPin;
 use crate::produce::Appender;
 use crate::produce::admission::AdmittedRequest;
+use crate::produce::batch::{Fields, ValidatedBatch};
+use crate::produce::packing::{Summarised, pack};
 use crate::produce::partition_counts::PartitionCounts;
 
-/// A batch that is fit for the log, from a caller who may append it.
-pub struct ValidatedBatch {
-    pub(super) body: Bytes,
-    pub(super) partition: String,
-    pub(super) producer_batch: Option<ProducerBatch>,
-    /// The stage after which the batch is answered.
-    pub(super) goal: Stage,
-    /// Not checked yet: only the leader's clock can say whether the time is too far ahead.
-    pub(super) deliver_at_ms: Option<i64>,
-    pub(super) is_extended: bool,
-    pub(super) permit: Option<Permit>,
-    pub(super) arrived: Instant,
+/// A Kafka batch whose records the port has checked.
+pub struct KafkaPayload {
+    pub bytes: Bytes,
+    pub summary: PayloadSummary,
+    /// As `Summary::finish` returns them.
+    pub sums: BatchProducer,
 }
 
 /// Who has encoded a request.
@@ -57,12 +56,8 @@ pub(super) enum Origin {
 
 /// What checking a request has found out.
 struct Checked {
-    partition: String,
-    producer_batch: Option<ProducerBatch>,
-    goal: Stage,
-    deliver_at_ms: Option<i64>,
-    is_extended: bool,
-    fingerprint: u64,
+    fields: Fields,
+    summarised: Summarised,
     began: Instant,
 }
 
@@ -72,55 +67,90 @@ impl Appender {
     pub async fn validate_pinned(
         &self,
         caller: &Caller,
-        mut admitted: AdmittedRequest,
+        admitted: AdmittedRequest,
         pin: TopicPin,
         counts: &PartitionCounts,
     ) -> Result<ValidatedBatch, Error> {
-        let mut checked = self.check(caller, admitted.buffer.request(), Origin::Client)?;
-        self.check_partition_counts(counts, &[&checked.partition]).await?;
-        if let TopicPin::Id(id) = pin {
-            let partition = self.pinned_partition(&checked.partition, id).await?;
-            // Only a node may make a held batch, and the leader knows a node's batch by its
-            // extensions. So a client's batch that asks to be held gets none.
-            if !checked.deliver_at_ms.is_some_and(is_held) {
-                checked.is_extended = admitted.buffer.tie_to(partition);
-            }
-        }
-        Ok(self.finish(admitted, checked))
+        let checked = self.check(caller, admitted.buffer.request(), Origin::Client)?;
+        let Fields { partition, deliver_at_ms, .. } = &checked.fields;
+        self.check_partition_counts(counts, &[partition]).await?;
+        let tied_to = match pin {
+            TopicPin::Id(id) => Some(self.pinned_partition(partition, id).await?),
+            TopicPin::Any | TopicPin::Present => None,
+        };
+        // Only a node may make a held batch, and the leader knows a node's batch by its
+        // extensions. So a client's batch that asks to be held gets none.
+        let tied_to = tied_to.filter(|_| !deliver_at_ms.is_some_and(is_held));
+        Ok(self.finish(admitted, checked, tied_to).await)
     }
 
-    /// Makes room for records that a port has converted from another protocol, and checks them.
-    pub async fn validate_converted(
+    /// Makes room for a Kafka batch, which is to be stored as it is.
+    pub async fn validate_kafka(
         &self,
         caller: &Caller,
         quota: &ClientQuota,
         partition: &Partition,
         producer: Option<ProducerView<'_>>,
-        records: BatchWriter,
+        payload: KafkaPayload,
     ) -> Result<ValidatedBatch, Error> {
-        let buffer = records.finish(&partition.name, partition.id, producer);
-        let admitted = self.admit_built(quota, buffer, WhenFull::Wait).await?;
-        self.validate_from(caller, admitted, Origin::Node)
+        let shard = self.router.local(Target::Partition(&partition.name));
+        if shard.is_none_or(|shard| shard.state().version() < Version::THIRD) {
+            return Box::pin(self.validate_converted(caller, quota, partition, producer, payload))
+                .await;
+        }
+        self.node.require(caller, Right::Append(&partition.name))?;
+        let KafkaPayload { bytes, summary, sums } = payload;
+        let arrived = Instant::now();
+        let permit = Some(self.reserve_for_batch(Some(quota), bytes.len(), WhenFull::Wait).await?);
+        let mut request = AppendView::default();
+        request.partition = &partition.name;
+        request.partition_id = Some(partition.id.0);
+        request.producer = producer;
+        let mut append = request.to_header();
+        append.producer.iter_mut().for_each(|producer| producer.add_sums(&sums));
+        let fields = Fields::of(&request, sums.fingerprint, Stage::Apply);
+        let unpacked_bytes = Some(summary.unpacked_bytes as usize);
+        let payload = Payload { summary, bytes: bytes[..].into() };
+        let body = append_body(append, payload, self.node.env().unix_ms());
+        Ok(ValidatedBatch { body, unpacked_bytes, fields, permit, arrived })
     }
 
-    /// Checks a request that a peer has forwarded, or a client's request that has no conditions.
-    pub(crate) fn validate(
+    /// Makes room for an append that a peer has forwarded. The peer has checked a batch with a header, so only
+    /// its checksum is.
+    pub(crate) async fn validate_forwarded(
         &self,
-        caller: &Caller,
-        admitted: AdmittedRequest,
+        ForwardedAppend { request, body, is_answered_from_page_cache }: ForwardedAppend,
+        when_full: WhenFull,
     ) -> Result<ValidatedBatch, Error> {
-        let origin = if matches!(caller, Caller::Peer) { Origin::Node } else { Origin::Client };
-        self.validate_from(caller, admitted, origin)
+        if body.is_empty() {
+            let mut admitted = self.admit(None, request.len(), when_full).await?;
+            admitted.extend(&request);
+            return self.validate_from(&Caller::Peer, admitted, Origin::Node).await;
+        }
+        let arrived = Instant::now();
+        let permit = Some(self.reserve_for_batch(None, body.len(), when_full).await?);
+        let batch = only_batch_checked(&body)
+            .ok_or_else(|| Failure::invalid("batch", "was damaged between two nodes"))?;
+        let command = AppendCommand::of_batch(&batch, timestamp_of(&body));
+        let goal = if is_answered_from_page_cache { Stage::PageCache } else { Stage::Apply };
+        Ok(ValidatedBatch {
+            fields: Fields::of(&command.request, command.fingerprint, goal),
+            unpacked_bytes: Some(batch.summary().unpacked_bytes as usize),
+            // A slice would keep the connection's whole buffer in the log's cache.
+            body: Bytes::copy_from_slice(&body),
+            permit,
+            arrived,
+        })
     }
 
-    pub(super) fn validate_from(
+    pub(super) async fn validate_from(
         &self,
         caller: &Caller,
         admitted: AdmittedRequest,
         origin: Origin,
     ) -> Result<ValidatedBatch, Error> {
         let checked = self.check(caller, admitted.buffer.request(), origin)?;
-        Ok(self.finish(admitted, checked))
+        Ok(self.finish(admitted, checked, None).await)
     }
 
     fn check(&self, caller: &Caller, request: &[u8], origin: Origin) -> Result<Checked, Error> {
@@ -130,26 +160,15 @@ impl Appender {
             request.check_public()?;
         }
         let goal = check_fields(&request)?;
-        let fingerprint = check_records(&request)?;
+        let summarised = Summarised::of(&request)?;
         self.node.require(caller, Right::Append(request.partition))?;
         // The Kafka port has measured its batches as Kafka does.
         if request.partition_id.is_none() {
             self.check_max_message_bytes(&request)?;
         }
-        // An answer from the page cache promises that the payload itself is there.
-        let producer = request.producer.filter(|_| goal == Stage::Apply);
         Ok(Checked {
-            producer_batch: producer.map(|producer| ProducerBatch {
-                producer: producer.id.to_owned(),
-                sequence: producer.sequence,
-                epoch: producer.epoch,
-                fingerprint,
-            }),
-            partition: request.partition.to_owned(),
-            deliver_at_ms: request.deliver_at_ms,
-            is_extended: request.is_extended(),
-            fingerprint,
-            goal,
+            fields: Fields::of(&request, summarised.fingerprint(), goal),
+            summarised,
             began,
         })
     }
@@ -178,24 +197,57 @@ impl Appender {
         found.ok_or_else(|| Error::TopicDeleted(name.to_owned()))
     }
 
-    fn finish(&self, admitted: AdmittedRequest, checked: Checked) -> ValidatedBatch {
-        let AdmittedRequest { buffer, permit, waited } = admitted;
+    /// The codec for a batch of the API's records. `None` if the batch is to have no header: the cluster's version
+    /// has none, or only the leader can know the topic's settings.
+    fn codec_for(&self, partition: &str) -> Option<Codec> {
+        let shard = self.router.local(Target::Partition(partition))?;
+        let state = shard.state();
+        let has_headers = state.version() >= Version::THIRD;
+        let of_topic = state.partition(partition).map(|partition| partition.topic.settings.codec());
+        drop(state);
+        of_topic
+            .or_else(|| (shard.leader() == Leader::Local).then_some(Codec::None))
+            .filter(|_| has_headers)
+    }
+
+    /// With `tied_to`, the state refuses the batch for any other partition of its name.
+    async fn finish(
+        &self,
+        admitted: AdmittedRequest,
+        checked: Checked,
+        tied_to: Option<PartitionId>,
+    ) -> ValidatedBatch {
+        let AdmittedRequest { mut buffer, permit, waited } = admitted;
+        let Checked { mut fields, mut summarised, began } = checked;
         let now_ms = self.node.env().unix_ms();
-        let body = if checked.is_extended {
-            buffer.finish_extended(now_ms, checked.fingerprint)
-        } else {
-            buffer.finish(now_ms, checked.fingerprint)
+        summarised.append.partition_id = tied_to.map(|id| id.0).or(summarised.append.partition_id);
+        let (body, unpacked_bytes) = match self.codec_for(&fields.partition) {
+            None => {
+                fields.is_extended |= tied_to.is_some_and(|id| buffer.tie_to(id));
+                let finish = if fields.is_extended {
+                    EntryBuffer::finish_extended
+                } else {
+                    EntryBuffer::finish
+                };
+                (finish(buffer, now_ms, summarised.fingerprint()), None)
+            }
+            Some(Codec::None) => {
+                let Summarised { append, summary, records } = summarised;
+                let header =
+                    BatchHeader { payload: Some(summary), append: Some(append), origin: None };
+                (buffer.finish_with_header(records, &header, now_ms), Some(0))
+            }
+            Some(codec) => {
+                let bytes = summarised.records.len();
+                let build = move || {
+                    let (append, payload) = summarised.into_batch(buffer.request(), codec);
+                    let unpacked_bytes = payload.summary.unpacked_bytes as usize;
+                    (append_body(append, payload, now_ms), Some(unpacked_bytes))
+                };
+                pack(&self.node.budgets().work, bytes, build).await
+            }
         };
-        ValidatedBatch {
-            body,
-            partition: checked.partition,
-            producer_batch: checked.producer_batch,
-            goal: checked.goal,
-            deliver_at_ms: checked.deliver_at_ms,
-            is_extended: checked.is_extended,
-            permit,
-            arrived: checked.began - waited,
-        }
+        ValidatedBatch { body, unpacked_bytes, fields, permit, arrived: began - waited }
     }
 }
 
@@ -221,48 +273,4 @@ pub(crate) fn check_fields(request: &AppendView<'_>) -> Result<Stage, Error> {
         return Err(Failure::invalid("expected_offset", problem).into());
     }
     Ok(goal)
-}
-
-/// What each part of a record is hashed under. Fingerprints are stored, so these never change.
-#[derive(Clone, Copy)]
-enum RecordPart {
-    Value = 1,
-    Key = 2,
-    Tag = 3,
-    HeaderName = 4,
-    HeaderValue = 5,
-}
-
-/// Checks each record against the limits. Returns the batch's fingerprint, or 0 if there is no
-/// producer to need one.
-///
-/// The fingerprint is taken over the records' parts and not their encoding, so a retry from another
-/// protobuf library is still a retry.
-pub(crate) fn check_records(request: &AppendView<'_>) -> Result<u64, Failure> {
-    let mut hasher = request.producer.map(|_| XxHash3_64::new());
-    let mut absorb = |kind: RecordPart, part: &[u8]| {
-        if let Some(hasher) = &mut hasher {
-            hasher.write(&(part.len() as u32 | (kind as u32) << 24).to_le_bytes());
-            hasher.write(part);
-        }
-    };
-    for record in request.records() {
-        let mut header_bytes = 0;
-        let RecordView { value, key, tag } = RecordView::parse(record, |name, value| {
-            header_bytes += limits::header_bytes(name.len(), value.len());
-            absorb(RecordPart::HeaderName, name.as_bytes());
-            absorb(RecordPart::HeaderValue, value);
-        })?;
-        // Another protocol's key is held only to the higher limit below.
-        let limited_key_bytes = if request.partition_id.is_some() { 0 } else { key.len() };
-        limits::check_record(value.len(), limited_key_bytes, tag.len(), header_bytes)?;
-        limits::check_size("key", key.len(), MAX_KEY_BYTES, "bytes")?;
-        for (kind, part) in [(RecordPart::Key, key), (RecordPart::Tag, tag.as_bytes())] {
-            if !part.is_empty() {
-                absorb(kind, part);
-            }
-        }
-        absorb(RecordPart::Value, value);
-    }
-    Ok(hasher.map_or(0, |hasher| hasher.finish()))
 }

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use raftlog_cluster::router::{ShardId, Target};
 use raftlog_proto::{Reason, limits};
 use raftlog_runtime::auth::{Access, Caller, Right};
+use raftlog_runtime::budgets::Resource;
 use raftlog_runtime::error::Error;
 use raftlog_shard::Shard;
 use raftlog_state::stored::subscription_change::Kind;
@@ -171,7 +172,7 @@ impl Subscriptions {
             let items = items.into_iter().map(describe).collect::<Result<_, _>>()?;
             Ok(Listing { items, next_page_token })
         };
-        shard.search_for_listing(list).await
+        shard.search_aside(Resource::Listing, list).await
     }
 
     async fn find_latest(&self, topic: &str, name: &str) -> Result<Arc<Subscription>, Error> {

@@ -15,7 +15,7 @@ use raftlog_shard::Shard;
 use raftlog_state::delays::{Due, is_held};
 use raftlog_state::stored::control;
 use raftlog_store::Store;
-use raftlog_store::delayed::Delayed;
+use raftlog_store::delayed::{Delayed, DelayedReader};
 
 use crate::changes::{administer, retry_on_conflict};
 use crate::listing::{Listing, bad_page_token, items_per_page};
@@ -60,19 +60,23 @@ impl TopicAdmin {
         let list = move |store: &Arc<Store>| {
             let is_selected = |id| selected.as_ref().is_none_or(|selected| selected.contains(&id));
             let schedule = store.state().schedule.clone();
-            let later = schedule.pending_after(last);
+            let later: Box<dyn Iterator<Item = _>> = match &selected {
+                Some(selected) => Box::new(schedule.pending_in(selected.iter().copied(), last)),
+                None => Box::new(schedule.pending_after(last)),
+            };
+            let mut reader = DelayedReader::new(store);
             let mut items = Vec::new();
             let mut read_bytes = 0;
-            for (due, batch) in later.filter(|(_, batch)| batch.partition.is_none_or(is_selected)) {
-                if let Delayed::Pending { partition, request, records } = store.delayed(due)?
-                    && is_selected(partition.id)
-                    && access.allows(Right::See(&partition.name))
+            for (due, batch) in later {
+                if let Delayed::Pending(pending) = reader.read(due)?
+                    && is_selected(pending.partition.id)
+                    && access.allows(Right::See(&pending.partition.name))
                 {
                     items.push(DelayedBatch {
                         due: if is_held(due.at_ms) { Due { at_ms: i64::MAX, ..due } } else { due },
-                        partition: partition.name,
-                        records,
-                        bytes: request.len(),
+                        records: pending.record_count,
+                        bytes: pending.bytes(),
+                        partition: pending.partition.name,
                     });
                 }
                 read_bytes += batch.weight();
@@ -103,10 +107,11 @@ impl TopicAdmin {
             let partitions = partitions_named(&shard, topic)?;
             let find = move |store: &Arc<Store>| {
                 let schedule = store.state().schedule.clone();
+                let mut reader = DelayedReader::new(store);
                 let mut dues = Vec::new();
-                for (due, _) in schedule.pending().filter(|(due, _)| ids.contains(&due.id)) {
-                    if let Delayed::Pending { partition, .. } = store.delayed(due)?
-                        && partitions.contains(&partition.id)
+                for due in BTreeSet::from_iter(ids.iter().filter_map(|&id| schedule.with_id(id))) {
+                    if let Delayed::Pending(pending) = reader.read(due)?
+                        && partitions.contains(&pending.partition.id)
                     {
                         dues.push(due);
                     }

@@ -7,15 +7,17 @@ use raftlog_cluster::router::{Consistency, ShardId, Target};
 use raftlog_core::Offset;
 use raftlog_proto::limits;
 use raftlog_runtime::auth::{Caller, Right};
+use raftlog_runtime::budgets::Resource;
 use raftlog_runtime::error::Error;
-use raftlog_state::entry::batch::ProducerView;
+use raftlog_state::entry::request::ProducerView;
+use raftlog_state::limits::MAX_KEY_BYTES;
 use raftlog_state::{Partition, Producer};
 use raftlog_store::Store;
 use raftlog_store::read::seek::{self, Amount};
 
-use crate::keys::{MAX_KEY_BYTES, check_key};
+use crate::keys::check_key;
 use crate::listing::Listing;
-use crate::metadata::{MetadataView, partitions_of_topic, select_partitions, visible_partitions};
+use crate::metadata::{MetadataView, select_of_topic, visible_partitions};
 use crate::topics::TopicAdmin;
 
 /// Few, because each producer may have appended to a thousand partitions.
@@ -117,7 +119,7 @@ impl TopicAdmin {
             check_key(key, MAX_KEY_BYTES)?;
         }
         let shard = self.router.latest(ShardId::Catalog).await?;
-        let partitions = select_partitions(&partitions_of_topic(&shard, name)?, number, before)?;
+        let partitions = select_of_topic(&shard, name, number, before)?;
         let count = move |store: &Arc<Store>| {
             let mut amount = Amount::default();
             for partition in &partitions {
@@ -128,13 +130,11 @@ impl TopicAdmin {
                 };
             }
             let schedule = store.state().schedule.clone();
-            let is_selected =
-                |id| partitions.binary_search_by_key(&id, |partition| partition.id).is_ok();
-            let delayed =
-                schedule.pending().filter(|(_, batch)| batch.partition.is_some_and(is_selected));
-            Ok((amount, delayed.count() as u64))
+            let delayed: usize =
+                partitions.iter().map(|partition| schedule.count_in(partition.id)).sum();
+            Ok((amount, delayed as u64))
         };
-        shard.search(count).await
+        shard.search_aside(Resource::Count, count).await
     }
 
     /// The topic's producers whose chosen ids begin with `prefix`. A page's token is its last id.

@@ -18,15 +18,16 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 pub use describe::{NamedProducer, ProducerInfo, Selection};
-pub use overview::Overview;
+pub use overview::{Figures, Overview};
 use raftlog_cluster::Node;
 use raftlog_cluster::router::{Router, ShardId};
-use raftlog_core::Offset;
+use raftlog_core::{KeyHash, Offset};
 use raftlog_proto::limits;
 use raftlog_runtime::auth::{Caller, Right};
 use raftlog_runtime::error::Error;
 use raftlog_shard::Shard;
 use raftlog_state::erasures::hash_key;
+use raftlog_state::limits::MAX_KEY_BYTES;
 use raftlog_state::stored::{
     ErasedBytes, TopicChange, TopicConfigs, TopicSettings, Truncation, control, topic_change,
 };
@@ -36,7 +37,7 @@ use raftlog_store::expiry;
 pub use settings::{DEFAULT_KEEP_TOMBSTONES_MS, SettingsChange};
 
 use crate::changes::{administer, retry_on_conflict};
-use crate::keys::{MAX_KEY_BYTES, check_key};
+use crate::keys::check_key;
 use crate::metadata::{partitions_of_topic, select_partitions};
 
 pub struct TopicAdmin {
@@ -160,6 +161,7 @@ impl TopicAdmin {
         let topic = &partitions[0].topic;
         let mut configs = None;
         let mut erased = Vec::new();
+        let mut key_crc32c = None;
         let kind = match change {
             Change::Update(change) => {
                 topic_change::Kind::Update(change.applied_to(name, topic.settings)?)
@@ -178,6 +180,8 @@ impl TopicAdmin {
             Change::Erase(key) => {
                 check_key(key, MAX_KEY_BYTES)?;
                 erased = self.measure_erasure(shard, partitions.clone(), key).await?;
+                key_crc32c =
+                    (self.node.active_version() >= Version::THIRD).then(|| KeyHash::of(key).0);
                 topic_change::Kind::Erase(hash_key(key).to_vec().into())
             }
             Change::Delete => topic_change::Kind::Delete(true),
@@ -188,6 +192,7 @@ impl TopicAdmin {
             kind: Some(kind),
             configs,
             erased,
+            key_crc32c,
         };
         Ok(control::Kind::ChangeTopic(change))
     }
@@ -197,13 +202,13 @@ impl TopicAdmin {
         &self,
         shard: &Shard,
         partitions: Vec<Partition>,
-        key: &[u8],
+        key: &Bytes,
     ) -> Result<Vec<ErasedBytes>, Error> {
         let topic = &partitions[0].topic;
         if self.node.active_version() < Version::THIRD || !shard.limits_size_of(topic) {
             return Ok(Vec::new());
         }
-        let hash = hash_key(key);
-        shard.search(move |store| expiry::measure_erasure(store, &partitions, hash)).await
+        let key = key.clone();
+        shard.search(move |store| expiry::measure_erasure(store, &partitions, &key)).await
     }
 }

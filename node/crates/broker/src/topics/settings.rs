@@ -1,8 +1,9 @@
 //! Checks what an operator asks of a topic's settings.
 
+use raftlog_proto::v1::Compression;
 use raftlog_proto::{Failure, limits, partition_name};
 use raftlog_state::limits::MIN_RETAINED_BYTES;
-use raftlog_state::stored::TopicSettings;
+use raftlog_state::stored::{Codec, TopicSettings};
 
 pub const DEFAULT_KEEP_TOMBSTONES_MS: u64 = 24 * 3600 * 1000;
 
@@ -18,6 +19,8 @@ pub struct SettingsChange {
     pub keep_tombstones_ms: Option<u64>,
     /// The topic drops its own retention, and follows that of the nodes.
     pub node_retention: bool,
+    /// `Unspecified` stays as it is too.
+    pub compression: Compression,
 }
 
 impl SettingsChange {
@@ -61,6 +64,10 @@ impl SettingsChange {
                 .then(|| keep_tombstones_ms.unwrap_or(DEFAULT_KEEP_TOMBSTONES_MS)),
             inherits_max_age: kept.inherits_max_age && max_age_ms.is_none(),
             inherits_max_size: kept.inherits_max_size && max_bytes.is_none(),
+            codec: match self.compression {
+                Compression::Unspecified => before.codec,
+                setting => Codec::of_setting(setting).map(Into::into),
+            },
             ..before
         })
     }
@@ -105,6 +112,7 @@ mod tests {
         compact: None,
         keep_tombstones_ms: None,
         node_retention: false,
+        compression: Compression::Unspecified,
     };
     const COMPACTED: TopicSettings = TopicSettings {
         partitions: 2,
@@ -117,6 +125,7 @@ mod tests {
         min_compaction_lag_ms: None,
         max_batch_bytes: None,
         kafka: None,
+        codec: None,
     };
     const INHERITING: TopicSettings = TopicSettings {
         max_age_ms: None,

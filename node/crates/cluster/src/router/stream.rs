@@ -3,9 +3,9 @@
 //! Separate calls could overtake each other on their way. One stream keeps the order, and the
 //! leader answers in that order too, so each answer is for the oldest append that still waits.
 
-use bytes::Bytes;
 use raftlog_proto::v1::AppendResponse;
 use raftlog_shard::RemoteLeader;
+use raftlog_shard::peer_api::ForwardedAppend;
 use raftlog_shard::peers::{ForwardError, ForwardedAnswers};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
@@ -17,7 +17,7 @@ type Waiter = oneshot::Sender<Result<AppendResponse, ForwardError>>;
 
 /// The way to the leader for one client's appends that must stay in order.
 pub struct ForwardStream {
-    requests: mpsc::Sender<Bytes>,
+    requests: mpsc::Sender<ForwardedAppend>,
     waiters: mpsc::Sender<Waiter>,
 }
 
@@ -39,10 +39,10 @@ impl ForwardStream {
         self.waiters.is_closed()
     }
 
-    /// Sends an encoded request, and returns its answer to come.
+    /// Sends an append, and returns its answer to come.
     pub async fn send(
         &self,
-        request: Bytes,
+        request: ForwardedAppend,
     ) -> impl Future<Output = Result<AppendResponse, ForwardError>> + use<> {
         let (waiter, answer) = oneshot::channel();
         // If either channel is closed the waiter is dropped, which is the answer.

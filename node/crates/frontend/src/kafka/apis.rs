@@ -15,7 +15,7 @@ use crate::kafka::codes::Code;
 use crate::kafka::produce::Produce;
 use crate::kafka::wire::{Malformed, Reader, Writer};
 use crate::kafka::{
-    Call, Request, configs, fetch, groups, metadata, offsets, producer_ids, topics,
+    Call, Request, configs, fetch, groups, list_offsets, metadata, offsets, producer_ids, topics,
 };
 
 pub const PRODUCE: i16 = 0;
@@ -59,7 +59,7 @@ pub const APIS: &[Api] = &[
         decode: |body| Produce::decode(body).map(Body::Produce),
     },
     api::<fetch::Fetch>(1, "Fetch", 4..=11),
-    api::<fetch::ListOffsets>(2, "ListOffsets", 1..=5),
+    api::<list_offsets::ListOffsets>(2, "ListOffsets", 1..=5),
     api::<metadata::Metadata>(3, "Metadata", 0..=8),
     api::<offsets::OffsetCommit>(8, "OffsetCommit", 1..=7),
     api::<offsets::OffsetFetch>(9, "OffsetFetch", 1..=5),

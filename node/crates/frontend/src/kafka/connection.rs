@@ -24,12 +24,13 @@ use raftlog_runtime::budgets::ClientQuota;
 use raftlog_runtime::env::Instant;
 use raftlog_runtime::net::{Charge, Meter, Metered};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, BufWriter, ReadHalf, WriteHalf};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
 use crate::kafka::Call;
 use crate::kafka::apis::{self, Body, Decoded, PRODUCE};
 use crate::kafka::closed::Closed;
+use crate::kafka::fetch_session::FetchSession;
 use crate::kafka::frame::Frame;
 use crate::kafka::ordering::Pipeline;
 use crate::kafka::sasl::{self, Login};
@@ -68,7 +69,7 @@ pub async fn serve(broker: Arc<Broker>, producer_serial: Arc<AtomicU32>, socket:
             caller: Caller::Anonymous,
             meter: meter.clone(),
             client_id: String::new(),
-            number: 0,
+            fetch_session: Arc::new(Mutex::new(FetchSession::new(meter.charge(0)))),
         },
         login: Login::NotBegun,
         login_deadline: Instant::now() + LOGIN_TIMEOUT,
@@ -204,7 +205,6 @@ impl Session {
             decode(&self.call.broker, &mut frame, &mut charge).await?;
         self.call.broker.node().metrics().counters.kafka_request(name);
         self.call.client_id = client_id;
-        self.call.number = self.call.number.wrapping_add(1);
         charge.grow(items * ITEM_BYTES);
         let is_authenticated = self.call.is_authenticated();
         let mut has_failed_to_log_in = false;

@@ -4,9 +4,9 @@
 //! one broker is the controller. This port tells them that the Raft leader is all of those. That is only
 //! advice, to save a hop: any node serves any request, because the broker forwards what needs the leader.
 //!
-//! The port keeps no data of its own. A produced batch is unpacked and stored as ordinary records, and a fetch
-//! builds new batches from the records (`records/`). A committed offset is a group's position. So gRPC clients,
-//! the key index and the cleaner see Kafka's records and know nothing of Kafka.
+//! The port keeps no data of its own. A produced batch is checked and stored as it is, and a fetch passes it on.
+//! Other producers' records are made into batches when they are fetched (`records/`). A committed offset is a
+//! group's position.
 //!
 //! A connection answers in the order of its requests (`connection.rs`). Most requests are a type that
 //! implements [`Request`] and has a row in `apis.rs`: it is decoded whole, and answered before the next is
@@ -19,12 +19,13 @@
 mod apis;
 mod closed;
 mod codes;
-mod compression;
 mod configs;
 mod connection;
 mod fetch;
+mod fetch_session;
 mod frame;
 mod groups;
+mod list_offsets;
 mod metadata;
 mod offsets;
 mod ordering;
@@ -41,11 +42,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
 use codes::{Code, Context, KafkaError};
+use fetch_session::FetchSession;
 use raftlog_broker::{Broker, MetadataView};
 use raftlog_runtime::auth::Caller;
 use raftlog_runtime::budgets::ClientQuota;
 use raftlog_runtime::error::Error;
 use raftlog_runtime::net::{Connections, Meter};
+use tokio::sync::Mutex;
 use wire::{Malformed, Reader, Writer};
 
 /// Serves each connection on a task of its own, until the port closes.
@@ -65,8 +68,8 @@ struct Call {
     caller: Caller,
     meter: Arc<Meter>,
     client_id: String,
-    /// The request's place among the requests of its connection.
-    number: usize,
+    /// Never waited for, since a connection serves one Fetch at a time.
+    fetch_session: Arc<Mutex<FetchSession>>,
 }
 
 /// A request that is served alone, once all earlier requests of its connection have been answered.

@@ -7,22 +7,22 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use prost::Message;
-use raftlog_broker::PageFormat;
-use raftlog_broker::types::{AppendView, Page, StoredRecord};
-use raftlog_core::{Offset, PartitionId};
+use raftlog_broker::types::kafka_batch::{self, HEADER_BYTES};
+use raftlog_broker::types::{Codec, Page, Payload, Records, StoredRecord};
+use raftlog_broker::{KafkaPayload, PageFormat};
+use raftlog_core::Offset;
 use raftlog_proto::v1::{Header, Record};
 use raftlog_proto::{TOMBSTONE_HEADER, limits};
-use raftlog_runtime::budgets::PagePermit;
+use raftlog_runtime::budgets::{PagePermit, UnpackBudget};
 
 use super::apis::{self, APIS};
 use super::codes::Code;
-use super::compression::Codec;
 use super::configs::Rules;
-use super::records::{Batches, HEADER_BYTES, Incoming};
+use super::records::{Batches, Incoming};
 use super::wire::MAX_ITEMS;
 
 /// The batch in which a fetch gives these stored records.
-fn batch_of(records: impl IntoIterator<Item = Bytes>) -> Vec<u8> {
+pub(super) fn batch_of(records: impl IntoIterator<Item = Bytes>) -> Vec<u8> {
     let stored = |(offset, encoded)| StoredRecord {
         offset: Offset(offset),
         timestamp_ms: 7,
@@ -32,8 +32,12 @@ fn batch_of(records: impl IntoIterator<Item = Bytes>) -> Vec<u8> {
     let records = Vec::from_iter((0..).zip(records).map(stored));
     let end = Offset(records.len() as u64);
     let most_bytes: usize = records.iter().map(Batches::size_of).sum();
-    let batch =
-        Batches::encode(Page { records, next: end, end }, PagePermit::default()).as_ref().to_vec();
+    let batch = Batches::encode(
+        Page { records, batches: Vec::new(), next: end, end },
+        PagePermit::default(),
+    )
+    .as_ref()
+    .to_vec();
     assert!(batch.len() <= Batches::PAGE_OVERHEAD_BYTES + most_bytes);
     batch
 }
@@ -72,14 +76,49 @@ fn packed(batch: &[u8], codec: u8) -> Vec<u8> {
     with_valid_header(out)
 }
 
-/// The records as they would be stored.
-fn convert(batch: Vec<u8>) -> Result<Vec<Bytes>, Code> {
+fn checked_by(rules: &Rules, batch: Vec<u8>) -> Result<KafkaPayload, Code> {
     let length = batch.len();
     let mut work_bytes = 0;
     let incoming = Incoming::new(batch.into(), length);
-    let converted = incoming.and_then(|batch| batch.convert(&Rules::default(), &mut work_bytes));
-    let buffer = converted.map_err(|error| error.code)?.finish("t", PartitionId(1), None);
-    Ok(AppendView::parse(buffer.request()).unwrap().records().map(Bytes::copy_from_slice).collect())
+    incoming
+        .and_then(|batch| batch.check(rules, &UnpackBudget::default(), &mut work_bytes))
+        .map_err(|error| error.code)
+}
+
+/// The batch as it would be stored.
+pub(super) fn checked(batch: Vec<u8>) -> Result<KafkaPayload, Code> {
+    checked_by(&Rules::default(), batch)
+}
+
+/// The records that other protocols read from a stored batch.
+fn opened(KafkaPayload { bytes, summary, .. }: KafkaPayload) -> Vec<Bytes> {
+    let converted_bytes = summary.converted_bytes as usize;
+    let record_count = summary.record_count;
+    let payload = Payload { summary, bytes: bytes[..].into() };
+    let fields = payload.open().unwrap();
+    assert_eq!(fields.len(), converted_bytes);
+    let (offsets, records): (Vec<_>, _) = Records::of(Offset(0), &fields)
+        .map(|(offset, record)| (offset.0, Bytes::copy_from_slice(record)))
+        .unzip();
+    assert_eq!(offsets, Vec::from_iter(0..record_count.into()));
+    records
+}
+
+fn convert(batch: Vec<u8>) -> Result<Vec<Bytes>, Code> {
+    checked(batch).map(opened)
+}
+
+fn with_header(mut batch: Vec<u8>, change: impl FnOnce(&mut kafka_batch::Header)) -> Vec<u8> {
+    let (mut header, _) = kafka_batch::Header::parse(&batch).unwrap();
+    change(&mut header);
+    header.write(&mut batch);
+    batch
+}
+
+fn three_records() -> Vec<u8> {
+    batch_of(["a", "b", "c"].map(|value| {
+        Record { value: value.repeat(500).into(), ..Record::default() }.encode_to_vec().into()
+    }))
 }
 
 prop_compose! {
@@ -121,7 +160,21 @@ proptest! {
     }
 
     #[test]
-    fn a_batch_in_any_codec_is_fetched_as_it_was_produced(records in vec(record(), 1..6), codec in 0..6_u8) {
+    fn a_batch_in_any_codec_is_stored_as_it_was_sent(records in vec(record(), 1..6), codec in 0..6_u8) {
+        let sent = packed(&batch_of(records), codec);
+        prop_assert_eq!(checked(sent.clone()).unwrap().bytes, sent);
+    }
+
+    #[test]
+    fn a_topics_codec_replaces_the_producers(records in vec(record(), 1..6), sent_in in 0..6_u8, codec in select(&Codec::ALL[..])) {
+        let produced = batch_of(records);
+        let stored = checked_by(&Rules { codec: Some(codec), ..Rules::default() }, packed(&produced, sent_in)).unwrap();
+        prop_assert_eq!(kafka_batch::Header::parse(&stored.bytes).unwrap().0.codec(), Some(codec));
+        prop_assert_eq!(batch_of(opened(stored)), produced);
+    }
+
+    #[test]
+    fn a_batch_in_any_codec_is_rebuilt_as_it_was_produced(records in vec(record(), 1..6), codec in 0..6_u8) {
         let produced = batch_of(records);
         prop_assert_eq!(batch_of(convert(packed(&produced, codec)).unwrap()), produced);
     }
@@ -138,13 +191,6 @@ proptest! {
             prop_assert_eq!(batch_of(convert(fetched.clone()).unwrap()), fetched);
         }
     }
-
-    #[test]
-    fn no_bytes_make_a_codec_panic_or_pass_its_limit(codec in select(&Codec::ALL[..]), magic in select(vec![&b""[..], b"\x1f\x8b\x08", b"\x04\x22\x4d\x18", b"\x28\xb5\x2f\xfd", b"\x82SNAPPY\0"]), rest: Vec<u8>) {
-        let mut out = Vec::new();
-        codec.unpack(&[magic, &rest].concat(), 1000, &mut out).ok();
-        prop_assert!(out.len() <= 1001);
-    }
 }
 
 #[test]
@@ -157,14 +203,64 @@ fn a_batch_that_unpacks_past_the_limit_is_too_large_in_every_codec() {
 }
 
 #[test]
-fn an_empty_lz4_batch_counts_for_the_block_that_it_makes_the_decoder_clear() {
-    let with_block_size = |id: u8| Codec::Lz4.setup_bytes(&[0x04, 0x22, 0x4d, 0x18, 0x60, id << 4]);
-    assert_eq!(with_block_size(4), 4 << 10);
-    assert_eq!(with_block_size(7), 256 << 10);
+fn a_batch_that_unpacks_to_far_more_than_is_likely_is_stored() {
+    let zeros = Record { value: vec![0; 900_000].into(), ..Record::default() }.encode_to_vec();
+    let batch = batch_of(vec![zeros.into(); 4]);
+    for codec in 1..=5 {
+        assert_eq!(
+            convert(packed(&batch, codec)).map(|records| records.len()),
+            Ok(4),
+            "codec {codec}"
+        );
+    }
 }
 
 #[test]
-fn the_legacy_format_of_lz4_is_refused() {
-    let legacy = [0x02, 0x21, 0x4c, 0x18, 1, 0, 0, 0, 0];
-    assert!(Codec::Lz4.unpack(&legacy, 1000, &mut Vec::new()).is_err());
+fn a_batch_that_lies_about_its_count_is_refused() {
+    for (codec, count) in (0..6).flat_map(|codec| [0, 2, 4, i32::MAX].map(|count| (codec, count))) {
+        let lying = with_header(packed(&three_records(), codec), |header| {
+            (header.record_count, header.last_offset_delta) = (count, count - 1);
+        });
+        assert_eq!(convert(lying), Err(Code::InvalidRecord), "{count} records in codec {codec}");
+    }
+}
+
+#[test]
+fn a_batch_that_lies_about_its_size_or_checksum_is_refused() {
+    for (position, expected) in [(11, Code::InvalidRecord), (17, Code::CorruptMessage)] {
+        let mut lying = packed(&three_records(), 4);
+        lying[position] ^= 1;
+        assert_eq!(convert(lying), Err(expected));
+    }
+}
+
+#[test]
+fn a_header_with_a_wrong_latest_time_or_kind_of_time_is_corrected() {
+    let honest = packed(&three_records(), 4);
+    let lying = with_header(honest.clone(), |header| {
+        header.latest_time_ms = i64::MAX;
+        header.attributes |= kafka_batch::APPEND_TIME_BIT;
+    });
+    assert_eq!(checked(lying).unwrap().bytes, honest);
+}
+
+#[test]
+fn records_with_irregular_offsets_are_renumbered() {
+    let regular = three_records();
+    let (header, mut rest) = regular.split_at(HEADER_BYTES);
+    let mut irregular = header.to_vec();
+    while !rest.is_empty() {
+        let mut record = kafka_batch::Record::take(&mut rest).unwrap();
+        record.offset_delta = 1000;
+        record.put(&mut irregular);
+    }
+    assert_eq!(checked(with_valid_header(irregular)).unwrap().bytes, regular);
+}
+
+#[test]
+fn the_topics_limit_holds_for_the_batch_in_the_topics_codec() {
+    let rules = |codec| Rules { max_bytes: 1000, codec, ..Rules::default() };
+    let sent = packed(&three_records(), 4);
+    assert!(checked_by(&rules(None), sent.clone()).is_ok());
+    assert_eq!(checked_by(&rules(Some(Codec::None)), sent).err(), Some(Code::MessageTooLarge));
 }

@@ -1,5 +1,6 @@
 //! CreateTopics, CreatePartitions, DeleteTopics and DeleteRecords, and Kafka's rules for a topic's name.
 
+use futures_util::future::join_all;
 use raftlog_broker::types::TopicSettings;
 use raftlog_broker::{Change, SettingsChange, TopicPartition};
 use raftlog_core::Offset;
@@ -11,6 +12,8 @@ use crate::kafka::wire::{ByTopic, Malformed, Reader, Writer, partitions, repeate
 use crate::kafka::{Call, Request};
 
 const MAX_NAME_BYTES: usize = 249;
+/// So many changes of one request share a flush.
+const CHANGES_AT_ONCE: usize = 128;
 /// A count of partitions or a replication factor that the client leaves to the cluster.
 const DEFAULT: i32 = -1;
 const UP_TO_THE_END: i64 = -1;
@@ -51,19 +54,22 @@ pub fn check_name(name: &str) -> Result<(), KafkaError> {
     Err(KafkaError::new(Code::InvalidTopic, message))
 }
 
-/// Makes one change for each topic, in turn. A topic that is named twice is not changed.
-async fn change_each<'a, T, F: Future<Output = Result<(), KafkaError>>>(
+/// Makes one change for each topic. A topic that is named twice is not changed.
+async fn change_each<'a, T: Sync, F: Future<Output = Result<(), KafkaError>> + Send>(
     topics: &'a [(String, T)],
-    change: impl Fn(&'a str, &'a T) -> F,
+    change: impl Fn(&'a str, &'a T) -> F + Sync,
 ) -> Vec<(&'a str, Result<(), KafkaError>)> {
     let repeated = repeated(topics.iter().map(|(name, _)| name));
     let mut outcomes = Vec::new();
-    for (name, details) in topics {
-        let outcome = match repeated.contains(name) {
-            true => Err(KafkaError::named_twice()),
-            false => change(name, details).await,
-        };
-        outcomes.push((name.as_str(), outcome));
+    for together in topics.chunks(CHANGES_AT_ONCE) {
+        let changes =
+            Vec::from_iter(together.iter().map(
+                async |(name, details)| match repeated.contains(name) {
+                    true => (name.as_str(), Err(KafkaError::named_twice())),
+                    false => (name.as_str(), change(name, details).await),
+                },
+            ));
+        outcomes.extend(join_all(changes).await);
     }
     outcomes
 }

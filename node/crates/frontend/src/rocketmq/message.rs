@@ -17,7 +17,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use md5::{Digest, Md5};
 use prost_types::Timestamp;
-use raftlog_broker::types::{RecordView, TIME_HEADER, time_in};
+use raftlog_broker::types::RecordView;
+use raftlog_broker::types::system_headers::{SYSTEM_PREFIX, TIME_HEADER, USER_PREFIX, time_in};
 use raftlog_proto::v1::{Header, Record};
 use raftlog_proto::{KEY_HEADER, ORDER_KEY_HEADER, dead_letter, limits};
 use twox_hash::XxHash3_128;
@@ -26,7 +27,6 @@ use crate::rocketmq::batching::{Hold, Message};
 use crate::rocketmq::codes::RocketMqError;
 use crate::rocketmq::pb::system_properties::{self, Encoding, Origin, digest};
 use crate::rocketmq::pb::{self, Code, MessageType, SystemProperties};
-use crate::system_headers::{SYSTEM_PREFIX, USER_PREFIX};
 
 const ID_HEADER: &str = "raftlog:message-id";
 const BORN_HOST_HEADER: &str = "raftlog:born-host";

@@ -7,6 +7,7 @@
 //! | --- | --- | --- |
 //! | [`Admission`] | The bytes of appends in flight | Waits, or is refused |
 //! | [`PageBudget`] | The pages that readers have yet to take | Gets a small page |
+//! | [`UnpackBudget`] | The batches that are being unpacked | Waits |
 //! | [`WorkLimiter`] | Long work on other threads | Queues |
 //! | [`Throttle`] | Reads of old records from the disk | Is slowed |
 //! | [`MemoryPool`] | All that connections hold | May lose its connection |
@@ -14,6 +15,7 @@
 mod admission;
 mod pages;
 mod throttle;
+mod unpacking;
 mod work;
 
 use std::sync::Arc;
@@ -21,6 +23,7 @@ use std::sync::Arc;
 pub use admission::{Admission, ClientQuota, Intake, Permit, WhenFull};
 pub use pages::{PageBudget, PagePermit};
 pub use throttle::{RateSample, Throttle};
+pub use unpacking::{Reservation, SMALL_UNPACKED_BYTES, UnpackBudget};
 pub use work::{Resource, WorkLimiter};
 
 use crate::env::Env;
@@ -35,6 +38,7 @@ const MEMORY_BYTES_PER_CONNECTION: usize = 64 << 10;
 pub struct Budgets {
     pub admission: Admission,
     pub pages: PageBudget,
+    pub unpacking: Arc<UnpackBudget>,
     pub work: WorkLimiter,
     pub cold_reads: Throttle,
     pub memory: Arc<MemoryPool>,
@@ -45,12 +49,14 @@ impl Budgets {
     pub fn start(env: &Env, max_connections: usize, metrics: &Metrics) -> Arc<Self> {
         let memory_bytes =
             MIN_CLIENT_MEMORY_BYTES.max(max_connections * MEMORY_BYTES_PER_CONNECTION);
+        let memory = MemoryPool::new(memory_bytes, metrics.counters.closed_for_memory.clone());
         let budgets = Arc::new(Self {
             admission: Admission::default(),
             pages: PageBudget::default(),
             work: WorkLimiter::new(env.clone()),
             cold_reads: Throttle::default(),
-            memory: MemoryPool::new(memory_bytes, metrics.counters.closed_for_memory.clone()),
+            unpacking: Arc::new(UnpackBudget::within(memory.clone())),
+            memory,
         });
         env.spawn(budgets.clone().reclaim_stalled_pages());
         budgets

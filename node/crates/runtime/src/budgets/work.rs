@@ -4,8 +4,8 @@
 //! every other client would wait for them. So only a few readers go ahead between two polls, and long work
 //! goes to other threads, where it needs one of a few slots.
 //!
-//! Listings, as for `raftlog topics` or the console, have slots of their own. So however many people
-//! browse the cluster, no append waits behind them.
+//! Listings, as for `raftlog topics` or the console, have slots of their own, and so do counts of records. So
+//! however many people browse the cluster, no append, reader or worker waits behind them.
 
 use std::sync::Arc;
 
@@ -21,6 +21,7 @@ pub struct WorkLimiter {
     cores: Arc<Semaphore>,
     disk: Arc<Semaphore>,
     listings: Arc<Semaphore>,
+    counts: Arc<Semaphore>,
     env: Env,
 }
 
@@ -31,6 +32,8 @@ pub enum Resource {
     Disk,
     /// A core or the disk, for a listing.
     Listing,
+    /// The same for counting a topic's records, which may take much longer than a listing.
+    Count,
 }
 
 impl WorkLimiter {
@@ -41,6 +44,7 @@ impl WorkLimiter {
             cores: Arc::new(Semaphore::new(cores)),
             disk: Arc::new(Semaphore::new(MAX_DISK_READERS)),
             listings: Arc::new(Semaphore::new(cores.div_ceil(2))),
+            counts: Arc::new(Semaphore::new(cores.div_ceil(2))),
             env,
         }
     }
@@ -59,6 +63,7 @@ impl WorkLimiter {
             Resource::Core => &self.cores,
             Resource::Disk => &self.disk,
             Resource::Listing => &self.listings,
+            Resource::Count => &self.counts,
         };
         slots.clone().acquire_owned().await
     }

@@ -82,6 +82,16 @@ impl MemoryPool {
         meter
     }
 
+    /// Counts memory that is in use for clients, and is no one connection's.
+    pub(crate) fn add_unmetered(&self, bytes: usize) {
+        self.used_bytes.fetch_add(bytes, Ordering::Relaxed);
+        self.enforce_limit();
+    }
+
+    pub(crate) fn remove_unmetered(&self, bytes: usize) {
+        self.used_bytes.fetch_sub(bytes, Ordering::Relaxed);
+    }
+
     /// Closes the connections that hold large answers and have stopped taking them.
     pub(crate) fn close_stalled(&self) {
         for meter in self.meters().iter().filter(|meter| meter.is_stalled()) {

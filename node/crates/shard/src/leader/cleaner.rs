@@ -409,7 +409,7 @@ fn unpurged_bytes(shard: &Shard) -> u64 {
 
 /// Returns whether the move is known to have taken effect.
 async fn commit_move(shard: &Arc<Shard>, guard: &RewriteGuard, class: Class, body: Bytes) -> bool {
-    let committed = async { guard.propose(shard, class, body).await?.committed().await };
+    let committed = async { guard.propose(shard, class, body)?.committed().await };
     committed.await.is_ok_and(|committed| committed.applied == Some(Applied::Moved))
 }
 

@@ -9,15 +9,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use raftlog_proto::Failure;
 use raftlog_state::delays::{Due, EntryRef};
-use raftlog_state::entry::append::{delivery_body, relocation_body};
-use raftlog_state::entry::command::control_body;
 use raftlog_state::size::Size;
-use raftlog_state::stored::control::Kind;
-use raftlog_store::Store;
-use raftlog_store::delayed::Delayed;
+use raftlog_store::delayed::Again;
 use raftlog_store::read::locate::Unreadable;
 use tokio::time::{sleep, timeout};
 
@@ -134,11 +129,14 @@ pub(super) async fn append_again(
         tracing::debug!(batches = batches.len(), "relocating delayed batches");
     }
     let store = shard.store.clone();
-    let bodies = shard.env().blocking(move || read_bodies(&store, batches, class)).await?;
+    let again = if class == Class::Delivery { Again::ToDeliver } else { Again::ToRelocate };
+    let stamp_ms = stamp_of(again, &batches, shard.env().unix_ms());
+    let bodies =
+        shard.env().blocking(move || store.append_again(&batches, again, stamp_ms)).await?;
     let mut last = None;
     let mut was_refused = false;
     for body in bodies {
-        match guard.propose(shard, class, body).await {
+        match guard.propose(shard, class, body) {
             Ok(pending) => last = Some(pending),
             Err(_) => {
                 was_refused = true;
@@ -151,28 +149,10 @@ pub(super) async fn append_again(
     Ok(last.committed().await.is_ok() && !was_refused)
 }
 
-/// The entries that deliver or relocate the batches. Blocks.
-fn read_bodies(store: &Store, batches: Vec<Due>, class: Class) -> Result<Vec<Bytes>, Unreadable> {
-    let mut bodies = Vec::new();
-    for due in batches {
-        match store.delayed(due)? {
-            Delayed::Gone => {}
-            Delayed::Void => bodies.push(control_body(Kind::Cancel([due].into_iter().collect()))),
-            Delayed::Pending { request, .. } => {
-                bodies.push(body_of(class, &request, due, store.storage.env.unix_ms()));
-            }
-        }
-    }
-    Ok(bodies)
-}
-
-fn body_of(class: Class, request: &[u8], due: Due, now_ms: i64) -> Bytes {
-    if class == Class::Delivery {
-        // The wall clock may have been set back since the batch was found due.
-        delivery_body(request, due.id, now_ms.max(due.at_ms))
-    } else {
-        relocation_body(request, due.id, now_ms)
-    }
+/// The wall clock may have been set back since the batches were found due.
+fn stamp_of(again: Again, batches: &[Due], now_ms: i64) -> i64 {
+    let latest = batches.iter().filter(|_| again == Again::ToDeliver).map(|due| due.at_ms);
+    latest.fold(now_ms, i64::max)
 }
 
 #[cfg(test)]
@@ -181,9 +161,9 @@ mod tests {
 
     #[test]
     fn a_delivery_is_never_stamped_before_its_time() {
-        let delivered_at =
-            |now_ms| body_of(Class::Delivery, b"", Due { at_ms: 500, id: 1 }, now_ms);
-        assert_eq!(delivered_at(499), delivery_body(b"", 1, 500));
-        assert_eq!(delivered_at(501), delivery_body(b"", 1, 501));
+        let batches = [400, 500].map(|at_ms| Due { at_ms, id: 1 });
+        assert_eq!(stamp_of(Again::ToDeliver, &batches, 499), 500);
+        assert_eq!(stamp_of(Again::ToDeliver, &batches, 501), 501);
+        assert_eq!(stamp_of(Again::ToRelocate, &batches, 499), 499);
     }
 }

@@ -55,8 +55,8 @@ impl LocalLeader {
         self.leadership
     }
 
-    pub async fn propose(self, proposal: Proposal) -> Result<Pending, Error> {
-        self.leadership.shard.propose(proposal, self.changes).await
+    pub fn propose(self, proposal: Proposal) -> Result<Pending, Error> {
+        self.leadership.shard.propose(proposal, self.changes)
     }
 
     /// Commits a group's position or generation. The entry takes the same way as a batch, with the same
@@ -78,7 +78,7 @@ impl LocalLeader {
             permit,
             ..Proposal::of_job(Class::Position, body)
         };
-        self.propose(proposal).await?.committed().await.map(drop)
+        self.propose(proposal)?.committed().await.map(drop)
     }
 }
 

@@ -5,7 +5,7 @@
 use std::error::Error as _;
 
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt};
+use futures_util::Stream;
 use raftlog_proto::limits::MESSAGE_BYTES;
 use raftlog_proto::v1::{AppendResponse, TransactResponse};
 use raftlog_proto::{Failure, Outcome, Reason};
@@ -75,17 +75,18 @@ impl ForwardedAnswers {
 }
 
 impl Peer {
-    /// `request` is an encoded `AppendRequest`.
-    pub async fn forward_append(&self, request: Bytes) -> Result<AppendResponse, ForwardError> {
-        let answer = self.relay().append(ForwardedAppend { request }).await?;
+    pub async fn forward_append(
+        &self,
+        append: ForwardedAppend,
+    ) -> Result<AppendResponse, ForwardError> {
+        let answer = self.relay().append(append).await?;
         answer.into_inner().response.ok_or(ForwardError::Lost)
     }
 
     pub async fn forward_appends(
         &self,
-        requests: impl Stream<Item = Bytes> + Send + 'static,
+        requests: impl Stream<Item = ForwardedAppend> + Send + 'static,
     ) -> Result<ForwardedAnswers, ForwardError> {
-        let requests = requests.map(|request| ForwardedAppend { request });
         Ok(ForwardedAnswers(self.relay().append_stream(requests).await?.into_inner()))
     }
 
@@ -122,7 +123,10 @@ impl Peer {
         request: Bytes,
     ) -> Result<TransactResponse, ForwardError> {
         let mut relay = self.relay().max_decoding_message_size(MESSAGE_BYTES);
-        Ok(relay.transact(ForwardedAppend { request }).await?.into_inner())
+        Ok(relay
+            .transact(ForwardedAppend { request, ..ForwardedAppend::default() })
+            .await?
+            .into_inner())
     }
 
     pub async fn forward_request(&self, kind: forward_request::Kind) -> Result<(), ForwardError> {

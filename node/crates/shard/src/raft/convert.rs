@@ -9,7 +9,9 @@ use openraft::impls::leader_id_adv::LeaderId;
 use prost::Message;
 use raftlog_core as core;
 use raftlog_core::{Flush, LogIndex};
-use raftlog_state::entry::kind::{BLANK, BOUNDARY, CONTROL, MEMBERSHIP, MOVE, RELOCATE};
+use raftlog_state::entry::kind::{
+    BLANK, BOUNDARY, CONTROL, MEMBERSHIP, MOVE, MOVED_BATCHES, RELOCATE, RELOCATIONS,
+};
 use raftlog_state::stored;
 
 use crate::raft::types::{
@@ -67,10 +69,10 @@ pub(super) fn entry_from_body(log_id: LogId, body: Bytes, flush: Flush) -> io::R
         Some((&MEMBERSHIP, rest)) => {
             EntryPayload::Membership(membership_from_stored(stored::Membership::decode(rest)?)?)
         }
-        Some((&(CONTROL | RELOCATE | MOVE | BOUNDARY), _)) => {
-            EntryPayload::Normal(EntryBody { body, flush: Flush::Now, tracker: None })
+        Some((&(CONTROL | RELOCATE | RELOCATIONS | MOVE | MOVED_BATCHES | BOUNDARY), _)) => {
+            EntryPayload::Normal(EntryBody { body, flush: Flush::Now, trackers: None })
         }
-        _ => EntryPayload::Normal(EntryBody { body, flush, tracker: None }),
+        _ => EntryPayload::Normal(EntryBody { body, flush, trackers: None }),
     };
     Ok(Entry { log_id, payload })
 }

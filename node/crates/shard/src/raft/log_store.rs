@@ -193,7 +193,7 @@ impl RaftLogStorage<Types> for LogStore {
         let entries = entries.into_iter().map(|mut entry| {
             flush = Flush::Now;
             if let EntryPayload::Normal(proposal) = &mut entry.payload {
-                trackers.extend(proposal.tracker.take());
+                trackers.extend_from_slice(proposal.trackers.take().as_deref().unwrap_or_default());
                 flush = proposal.flush;
                 if is_boundary(&proposal.body) {
                     self.storage.log.begin_segment_at(LogIndex(entry.log_id.index));

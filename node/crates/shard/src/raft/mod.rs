@@ -72,7 +72,7 @@ use raftlog_state::stored::{Checkpoint, Member};
 use raftlog_store::{Storage, Store};
 use state_machine::StateMachine;
 use tokio::sync::{Notify, watch};
-use tracker::{Abort, ProposalTracker};
+use tracker::{Abort, Trackers};
 use types::{EntryBody, LeaderId, TrackerResponder, Types, Vote};
 
 use crate::peers::{Peer, Peers};
@@ -209,21 +209,21 @@ impl Replica {
     }
 
     /// Gives an entry's body to Raft. Entries get their indexes in the order of these calls, and
-    /// whatever becomes of an entry is marked on its tracker. With `in_term`, the entry is logged only
+    /// whatever becomes of an entry is marked on its trackers. With `in_term`, the entry is logged only
     /// if this node still leads in that term.
     pub async fn submit(
         &self,
         body: Bytes,
         flush: Flush,
         in_term: Option<u64>,
-        tracker: Arc<ProposalTracker>,
+        trackers: Trackers,
     ) {
         if self.cut_off_for().is_some() {
-            return tracker.abort(Abort::CutOff);
+            return trackers.iter().for_each(|tracker| tracker.abort(Abort::CutOff));
         }
-        let body = EntryBody { body, flush, tracker: Some(tracker.clone()) };
-        // If Raft has stopped it drops the responder, which aborts the tracker.
-        let mut write = self.raft.write(body).responder(TrackerResponder::to(tracker));
+        let body = EntryBody { body, flush, trackers: Some(trackers.clone()) };
+        // If Raft has stopped it drops the responder, which aborts the trackers.
+        let mut write = self.raft.write(body).responder(TrackerResponder::to(trackers));
         if let Some(term) = in_term {
             write = write.with_leader(LeaderId { term, node_id: *self.raft.node_id() });
         }

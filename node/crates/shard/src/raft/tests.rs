@@ -22,6 +22,7 @@ use tonic::transport::server::TcpIncoming;
 use super::types::{NodeInfo, Types};
 use super::*;
 use crate::peer_api::consensus_server::ConsensusServer;
+use crate::raft::tracker::ProposalTracker;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -32,7 +33,8 @@ impl StoreBuilder<Types, LogStore, StateMachine, TempDir> for OnDisk {
         let root = tempfile::tempdir().unwrap();
         let storage = Storage::for_test(&DataDir::open(root.path()).unwrap()).await;
         let repairer = Repairer::new(storage.clone(), Peers::for_test());
-        let (store, resumed_from) = Store::open(storage.clone(), SharedVersion::default()).unwrap();
+        let (store, resumed_from) =
+            Store::open(storage.clone(), SharedVersion::default(), Arc::default()).unwrap();
         let machine = StateMachine::new(store, &resumed_from).unwrap();
         Ok((root, LogStore::new(storage, repairer), machine))
     }
@@ -47,7 +49,8 @@ async fn serve(node_id: u64, dir: &DataDir) -> (Arc<Replica>, Member) {
     let storage = Storage::for_test(dir).await;
     let peers = Peers::for_test();
     let repairer = Repairer::new(storage.clone(), peers.clone());
-    let (store, resumed_from) = Store::open(storage, peers.active_version().clone()).unwrap();
+    let (store, resumed_from) =
+        Store::open(storage, peers.active_version().clone(), Arc::default()).unwrap();
     let replica = Replica::start(node_id, store, &resumed_from, repairer, peers).await.unwrap();
     let incoming =
         TcpIncoming::bind("127.0.0.1:0".parse().unwrap()).unwrap().with_nodelay(Some(true));
@@ -84,7 +87,7 @@ async fn append(leader: &Replica, sequence: u64) -> Applied {
 
 async fn commit(leader: &Replica, body: Bytes) -> Applied {
     let tracker = ProposalTracker::new(Instant::now(), Stage::Apply, None);
-    leader.submit(body, Flush::Now, None, tracker.clone()).await;
+    leader.submit(body, Flush::Now, None, [tracker.clone()].into_iter().collect()).await;
     tracker.settled().await;
     tracker.marks().applied.unwrap()
 }
@@ -92,7 +95,7 @@ async fn commit(leader: &Replica, body: Bytes) -> Applied {
 /// The entry that holds this offset of the only partition.
 fn entry_of(replica: &Replica, offset: u64) -> LogIndex {
     let max_batches = 1;
-    replica.store.index.find(PartitionId(0), Offset(offset), max_batches).unwrap()[0].entry
+    replica.store.index.find(PartitionId(0), Offset(offset), max_batches).unwrap()[0].batch.entry
 }
 
 /// The partition's first offset, and the sequence stored at each offset from there on.

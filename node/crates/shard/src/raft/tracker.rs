@@ -94,6 +94,9 @@ impl StageTimes {
     }
 }
 
+/// The trackers of one entry: one for each append that shares it, in their order, and otherwise just one.
+pub(crate) type Trackers = Arc<[Arc<ProposalTracker>]>;
+
 pub(crate) struct ProposalTracker {
     marks: Mutex<StageTimes>,
     settled: Notify,

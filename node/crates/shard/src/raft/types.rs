@@ -1,7 +1,6 @@
 //! openraft's type parameters, filled in.
 
 use std::fmt;
-use std::sync::Arc;
 
 use bytes::Bytes;
 use openraft::errors::{ClientWriteError, ForwardReason};
@@ -12,7 +11,7 @@ use openraft::{OptionalSend, impls};
 use raftlog_core::Flush;
 use raftlog_state::Applied;
 
-use crate::raft::tracker::{Abort, ProposalTracker};
+use crate::raft::tracker::{Abort, Trackers};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Types;
@@ -62,7 +61,7 @@ pub(super) struct EntryBody {
     /// How the leader wants the entry flushed. That matters only on the way into a log.
     pub flush: Flush,
     /// Only on the leader, on the way into its log.
-    pub tracker: Option<Arc<ProposalTracker>>,
+    pub trackers: Option<Trackers>,
 }
 
 impl fmt::Display for EntryBody {
@@ -77,47 +76,53 @@ impl fmt::Debug for EntryBody {
     }
 }
 
-/// Leaves Raft's marks on a tracker. openraft wants a responder to be generic, hence the function pointer.
+/// Leaves Raft's marks on an entry's trackers. openraft wants a responder to be generic, hence the function pointer.
 pub(super) struct TrackerResponder<T> {
     /// `None` once the result has come.
-    tracker: Option<Arc<ProposalTracker>>,
-    complete: fn(&ProposalTracker, T),
+    trackers: Option<Trackers>,
+    complete: fn(&Trackers, T),
+}
+
+fn mark_result(trackers: &Trackers, result: ClientWriteResult<Types>) {
+    let abort = match result.map(|response| response.data.unwrap_or(Applied::Done)) {
+        Ok(Applied::Each(parts)) => {
+            return trackers
+                .iter()
+                .zip(&*parts)
+                .for_each(|(tracker, part)| tracker.applied(part.clone()));
+        }
+        Ok(applied) => return trackers.iter().for_each(|tracker| tracker.applied(applied.clone())),
+        // openraft gives this only before it assigns an index.
+        Err(ClientWriteError::ForwardToLeader(refusal)) => match refusal.reason {
+            ForwardReason::LeaseExpired => Abort::CutOff,
+            _ => Abort::NotLeader,
+        },
+        Err(_) => Abort::Discarded,
+    };
+    trackers.iter().for_each(|tracker| tracker.abort(abort.clone()));
 }
 
 impl TrackerResponder<ClientWriteResult<Types>> {
-    pub fn to(tracker: Arc<ProposalTracker>) -> Self {
-        let complete = |tracker: &ProposalTracker, result: ClientWriteResult<Types>| match result {
-            Ok(response) => tracker.applied(response.data.unwrap_or(Applied::Done)),
-            // openraft gives this only before it assigns an index.
-            Err(ClientWriteError::ForwardToLeader(refusal)) => {
-                tracker.abort(match refusal.reason {
-                    ForwardReason::LeaseExpired => Abort::CutOff,
-                    _ => Abort::NotLeader,
-                })
-            }
-            Err(_) => tracker.abort(Abort::Discarded),
-        };
-        Self { tracker: Some(tracker), complete }
+    pub fn to(trackers: Trackers) -> Self {
+        Self { trackers: Some(trackers), complete: mark_result }
     }
 }
 
 impl<T: 'static> Responder<Types, T> for TrackerResponder<T> {
     fn on_commit(&mut self, _: LogId) {
-        if let Some(tracker) = &self.tracker {
-            tracker.committed();
-        }
+        self.trackers.as_deref().unwrap_or_default().iter().for_each(|tracker| tracker.committed());
     }
 
     fn on_complete(mut self, result: T) {
-        if let Some(tracker) = self.tracker.take() {
-            (self.complete)(&tracker, result);
+        if let Some(trackers) = self.trackers.take() {
+            (self.complete)(&trackers, result);
         }
     }
 }
 
 impl<T> Drop for TrackerResponder<T> {
     fn drop(&mut self) {
-        if let Some(tracker) = &self.tracker {
+        for tracker in self.trackers.as_deref().unwrap_or_default() {
             tracker.abort(Abort::Discarded);
         }
     }

@@ -4,8 +4,10 @@ use bytes::Bytes;
 use prost::Message;
 
 use crate::entry::append::AppendCommand;
+use crate::entry::batches::{Batches, Purpose};
 use crate::entry::kind::{
-    BOUNDARY, CONTROL, DELIVER, LEASE_BATCH, MOVE, RELOCATE, TRANSACTION, UnknownEntryKind,
+    APPENDS, ATOMIC_APPENDS, BOUNDARY, CONTROL, DELIVER, DELIVERIES, LEASE_BATCH, MOVE,
+    MOVED_BATCHES, RELOCATE, RELOCATIONS, TRANSACTION, UnknownEntryKind,
 };
 use crate::entry::moves::Move;
 use crate::entry::transaction::Transaction;
@@ -13,12 +15,15 @@ use crate::stored::{self, control};
 
 /// Any entry but Raft's own.
 pub enum Command<'a> {
+    Batches(Batches<'a>),
+    /// This and the next two hold one batch with no header.
     Append(AppendCommand<'a>),
     Deliver(AppendCommand<'a>),
     Relocate(AppendCommand<'a>),
     Control(control::Kind),
     Move(Move<'a>),
     Boundary(stored::Boundary),
+    /// Of batches with no headers.
     Transaction(Transaction<'a>),
     LeaseBatch(stored::LeaseBatch),
 }
@@ -28,8 +33,27 @@ impl<'a> Command<'a> {
     pub fn sets_the_clock(&self) -> bool {
         match self {
             Self::Control(control::Kind::Tick(_)) | Self::LeaseBatch(_) => true,
-            Self::Transaction(transaction) => transaction.effects.clock_ms.is_some(),
-            _ => false,
+            _ => self.effects().is_some_and(|effects| effects.clock_ms.is_some()),
+        }
+    }
+
+    /// What a transaction does beside its appends.
+    pub fn effects(&self) -> Option<&stored::Effects> {
+        match self {
+            Self::Transaction(Transaction { effects, .. })
+            | Self::Batches(Batches { purpose: Purpose::Transact(effects), .. }) => Some(effects),
+            _ => None,
+        }
+    }
+
+    /// When the leader took the entry, if it appends or delivers records.
+    pub fn timestamp_ms(&self) -> Option<i64> {
+        match self {
+            Self::Batches(batches) => Some(batches.timestamp_ms),
+            Self::Append(append) | Self::Deliver(append) | Self::Relocate(append) => {
+                Some(append.timestamp_ms)
+            }
+            _ => None,
         }
     }
 
@@ -43,7 +67,10 @@ impl<'a> Command<'a> {
                 let control = stored::Control::decode(message).ok();
                 control.and_then(|control| control.kind).map(Self::Control)
             }
-            MOVE => Move::parse(body).map(Self::Move),
+            APPENDS | DELIVERIES | RELOCATIONS | ATOMIC_APPENDS => {
+                Batches::parse(body).map(Self::Batches)
+            }
+            MOVE | MOVED_BATCHES => Move::parse(body).map(Self::Move),
             BOUNDARY => stored::Boundary::decode(message).ok().map(Self::Boundary),
             TRANSACTION => Transaction::parse(body).map(Self::Transaction),
             LEASE_BATCH => stored::LeaseBatch::decode(message).ok().map(Self::LeaseBatch),

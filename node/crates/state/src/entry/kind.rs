@@ -17,12 +17,23 @@ pub const RELOCATE: u8 = 5;
 pub const MOVE: u8 = 6;
 /// Followed by a `stored.Boundary`. Always synced.
 pub const BOUNDARY: u8 = 7;
-/// As an append, but its request has extensions: see `batch.rs`.
+/// As an append, but its request has extensions: see `request.rs`.
 pub(crate) const EXTENDED_APPEND: u8 = 8;
 /// See `transaction.rs`.
 pub(crate) const TRANSACTION: u8 = 9;
 /// Followed by a `stored.LeaseBatch`.
 pub(crate) const LEASE_BATCH: u8 = 10;
+
+/// Batches with headers, each applied by itself: see `batches.rs`, also for the next four kinds.
+pub(crate) const APPENDS: u8 = 11;
+/// Delayed batches that get their offsets now.
+pub(crate) const DELIVERIES: u8 = 12;
+/// Delayed batches that stay pending. Always synced.
+pub const RELOCATIONS: u8 = 13;
+/// Batches that are applied all or none, with `stored.Effects`.
+pub(crate) const ATOMIC_APPENDS: u8 = 14;
+/// A move of batches with headers. Always synced.
+pub const MOVED_BATCHES: u8 = 15;
 
 #[derive(Debug, thiserror::Error)]
 #[error("entry is not one that this build understands (kind {kind:?}): run a newer raftlog")]

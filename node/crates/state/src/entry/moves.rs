@@ -2,27 +2,32 @@
 //!
 //! ```text
 //! kind (1) | start (8) | end (8) | is_loss (1) | batches
-//! batch:  partition (4) | offsets (4) | first offset (8) | time (8) | origin (8) | length (4) | fields
 //! ```
 //!
-//! A batch keeps its offsets and its time, and `origin` is the entry that gave it those offsets.
+//! A batch keeps its offsets and its time, and its *origin* is the entry that gave it those offsets. Its header
+//! says all that. In the older kind of move, batches have no headers:
 //!
-//! The fields are protobuf's: a record as its producer encoded it, a count of offsets that have no
-//! record, and the time at which the batch's tombstones were settled.
+//! ```text
+//! partition (4) | offsets (4) | first offset (8) | time (8) | origin (8) | length (4) | fields
+//! ```
+//!
+//! The fields are those that [`Records`] reads, after the time at which the batch's tombstones were settled.
 
 use std::ops::Range;
 
 use bytes::{Buf, BufMut, Bytes};
-use prost::encoding::{WireType, encode_key, encode_varint};
 use raftlog_core::{Batch, LogIndex, Offset, PartitionId, Placement};
 
-use crate::entry::batch::{Fields, Value};
-use crate::entry::kind::MOVE;
+use crate::entry::batch::{BatchView, Payload, put_batch};
+use crate::entry::batches::parse_from;
+use crate::entry::kind::{MOVE, MOVED_BATCHES};
+use crate::entry::record_writer::put_number;
+use crate::entry::records::{Records, RecordsWriter};
+use crate::entry::request::{Fields, Value};
+use crate::stored::{BatchHeader, BatchOrigin};
 
 const PREFIX_BYTES: usize = 18;
 const BATCH_HEADER_BYTES: usize = 36;
-const GAP: u64 = 1;
-const RECORD: u64 = 2;
 const SETTLED: u64 = 3;
 
 pub struct Move<'a> {
@@ -30,29 +35,39 @@ pub struct Move<'a> {
     pub entries: Range<LogIndex>,
     /// No member has those entries any more, so what lived in them is lost.
     pub is_loss: bool,
-    body: &'a [u8],
+    /// Each has an origin. A move has either these batches, or [`Self::bare_batches`].
+    pub batches: Vec<BatchView<'a>>,
+    bare_body: &'a [u8],
 }
 
 impl<'a> Move<'a> {
     pub fn parse(body: &'a [u8]) -> Option<Self> {
         let mut prefix = body.get(1..PREFIX_BYTES)?;
         let entries = LogIndex(prefix.get_u64_le())..LogIndex(prefix.get_u64_le());
-        let parsed = Self { entries, is_loss: prefix.get_u8() != 0, body };
-        let end = parsed.batches().last().map_or(PREFIX_BYTES, |last| last.bytes.end);
+        let is_loss = prefix.get_u8() != 0;
+        if body[0] == MOVED_BATCHES {
+            let batches = parse_from(body, PREFIX_BYTES)?;
+            let has_origins = batches.iter().all(|batch| batch.header.origin.is_some());
+            return has_origins.then_some(Self { entries, is_loss, batches, bare_body: &[] });
+        }
+        let parsed = Self { entries, is_loss, batches: Vec::new(), bare_body: body };
+        let end = parsed.bare_batches().last().map_or(PREFIX_BYTES, |last| last.bytes.end);
         (end == body.len()).then_some(parsed)
     }
 
     pub fn is_empty(&self) -> bool {
-        self.body.len() == PREFIX_BYTES
+        self.batches.is_empty() && self.bare_body.len() <= PREFIX_BYTES
     }
 
-    pub fn batches(&self) -> impl Iterator<Item = MovedBatch<'a>> + use<'a> {
-        let body = self.body;
+    /// The batches that have no header.
+    pub fn bare_batches(&self) -> impl Iterator<Item = MovedBatch<'a>> + use<'a> {
+        let body = self.bare_body;
         let next = move |last: &MovedBatch<'a>| MovedBatch::at(body, last.bytes.end);
         std::iter::successors(MovedBatch::at(body, PREFIX_BYTES), next)
     }
 }
 
+/// A moved batch with no header.
 pub struct MovedBatch<'a> {
     pub partition: PartitionId,
     pub first: Offset,
@@ -61,7 +76,7 @@ pub struct MovedBatch<'a> {
     origin: LogIndex,
     /// The batch's place in the move's body.
     bytes: Range<usize>,
-    fields: &'a [u8],
+    pub fields: &'a [u8],
 }
 
 impl<'a> MovedBatch<'a> {
@@ -81,16 +96,16 @@ impl<'a> MovedBatch<'a> {
     pub fn placement(&self, entry: LogIndex) -> Placement {
         let Self { first, offsets: records, timestamp_ms, origin, .. } = *self;
         Placement {
-            batch: Batch { first, records, timestamp_ms, entry },
             records_left: self.records().count() as u32,
             origin,
             position: self.bytes.start as u32,
             bytes: self.bytes.len() as u32,
+            ..Batch { first, records, timestamp_ms, entry }.into()
         }
     }
 
     pub fn records(&self) -> Records<'a> {
-        Records { has_gaps: true, ..Records::of_request(self.first, self.fields) }
+        Records::of(self.first, self.fields)
     }
 
     /// Since when, by the retention clock, no older record is left of any of its tombstones' keys.
@@ -102,63 +117,14 @@ impl<'a> MovedBatch<'a> {
     }
 }
 
-/// A batch's records, still encoded, with their offsets.
-pub struct Records<'a> {
-    next: Offset,
-    fields: Fields<'a>,
-    has_gaps: bool,
-    /// The requests after the one that `fields` is in.
-    later: std::vec::IntoIter<&'a [u8]>,
-}
-
-impl<'a> Records<'a> {
-    /// The records of an encoded `AppendRequest`, which has them under the same field number.
-    pub fn of_request(first: Offset, request: &'a [u8]) -> Self {
-        Self {
-            next: first,
-            fields: Fields::of(request),
-            has_gaps: false,
-            later: Default::default(),
-        }
-    }
-
-    /// The records of several requests, one after another.
-    pub fn of_requests(first: Offset, requests: Vec<&'a [u8]>) -> Self {
-        Self { later: requests.into_iter(), ..Self::of_request(first, &[]) }
-    }
-}
-
-impl<'a> Iterator for Records<'a> {
-    type Item = (Offset, &'a [u8]);
-
-    #[inline]
-    fn next(&mut self) -> Option<Self::Item> {
-        loop {
-            let Some(field) = self.fields.next() else {
-                self.fields = Fields::of(self.later.next()?);
-                continue;
-            };
-            match field? {
-                (RECORD, Value::Bytes(record)) => {
-                    let offset = self.next;
-                    self.next = offset.plus(1);
-                    return Some((offset, record));
-                }
-                (GAP, Value::Number(count)) if self.has_gaps => {
-                    self.next = self.next.plus(count as u32)
-                }
-                _ => {}
-            }
-        }
-    }
-}
-
-/// Builds a move's body.
+/// Builds a move's body. Its batches must all have headers, or none.
 pub struct MoveWriter(Vec<u8>);
 
 impl Default for MoveWriter {
     fn default() -> Self {
-        Self(vec![0; PREFIX_BYTES])
+        let mut body = vec![0; PREFIX_BYTES];
+        body[0] = MOVE;
+        Self(body)
     }
 }
 
@@ -176,8 +142,32 @@ impl MoveWriter {
         self.0.truncate(length);
     }
 
-    /// Adds what is left of a batch, if anything is.
+    /// Adds a batch with a header. `payload` is what is left of it.
     pub fn add(
+        &mut self,
+        partition: PartitionId,
+        Placement { batch, origin, .. }: &Placement,
+        settled_ms: Option<u64>,
+        payload: Payload<'_>,
+    ) {
+        let origin = BatchOrigin {
+            partition: partition.0,
+            first_offset: batch.first.0,
+            offset_count: batch.records,
+            timestamp_ms: batch.timestamp_ms,
+            entry: origin.0,
+            settled_ms,
+        };
+        self.0[0] = MOVED_BATCHES;
+        put_batch(
+            &mut self.0,
+            BatchHeader { origin: Some(origin), ..BatchHeader::default() },
+            payload,
+        );
+    }
+
+    /// Adds what is left of a batch, if anything is, with no header.
+    pub fn add_bare(
         &mut self,
         partition: PartitionId,
         Placement { batch, origin, .. }: &Placement,
@@ -196,22 +186,11 @@ impl MoveWriter {
         let length_at = body.len();
         body.put_bytes(0, size_of::<u32>());
         let start = body.len();
-        let put = |body: &mut Vec<u8>, field, wire_type, number| {
-            encode_key(field as u32, wire_type, body);
-            encode_varint(number, body);
-        };
         if let Some(clock_ms) = settled_ms {
-            put(body, SETTLED, WireType::Varint, clock_ms);
+            put_number(body, SETTLED as u32, clock_ms);
         }
-        let mut next = batch.first;
-        for &(offset, record) in records {
-            if offset > next {
-                put(body, GAP, WireType::Varint, offset.0 - next.0);
-            }
-            put(body, RECORD, WireType::LengthDelimited, record.len() as u64);
-            body.extend_from_slice(record);
-            next = offset.plus(1);
-        }
+        let mut writer = RecordsWriter::new(batch.first, body);
+        records.iter().for_each(|&(offset, record)| writer.add(offset, record));
         let length = (body.len() - start) as u32;
         body[length_at..start].copy_from_slice(&length.to_le_bytes());
     }
@@ -228,8 +207,7 @@ impl MoveWriter {
     }
 
     fn finish_as(mut self, entries: Range<LogIndex>, is_loss: bool) -> Bytes {
-        let mut prefix = &mut self.0[..PREFIX_BYTES];
-        prefix.put_u8(MOVE);
+        let mut prefix = &mut self.0[1..PREFIX_BYTES];
         prefix.put_u64_le(entries.start.0);
         prefix.put_u64_le(entries.end.0);
         prefix.put_u8(is_loss.into());
@@ -250,19 +228,19 @@ mod tests {
     /// Partition 1 has nothing left of its batch, and partition 2 has `RECORDS`.
     fn body() -> Bytes {
         let mut writer = MoveWriter::default();
-        writer.add(PartitionId(1), &BATCH.into(), None, &[]);
-        writer.add(PartitionId(2), &BATCH.into(), SETTLED_MS, &RECORDS);
+        writer.add_bare(PartitionId(1), &BATCH.into(), None, &[]);
+        writer.add_bare(PartitionId(2), &BATCH.into(), SETTLED_MS, &RECORDS);
         writer.finish(LogIndex(3)..LogIndex(8))
     }
 
     fn first_batch_in(body: &[u8]) -> MovedBatch<'_> {
-        Move::parse(body).unwrap().batches().next().unwrap()
+        Move::parse(body).unwrap().bare_batches().next().unwrap()
     }
 
     #[test]
     fn a_batch_with_no_record_left_is_left_out() {
         let body = body();
-        let partitions = Move::parse(&body).unwrap().batches().map(|batch| batch.partition);
+        let partitions = Move::parse(&body).unwrap().bare_batches().map(|batch| batch.partition);
         assert_eq!(Vec::from_iter(partitions), [PartitionId(2)]);
     }
 

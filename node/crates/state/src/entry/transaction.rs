@@ -1,4 +1,5 @@
-//! The body of a *transaction*: batches, positions and acknowledgements that take effect all or none.
+//! A *transaction*: batches, positions and acknowledgements that take effect all or none. This is its request,
+//! and its body if the batches have no headers. `batches.rs` has the other.
 //!
 //! ```text
 //! kind (1) | timestamp (8) | count of batches (4) | batches | stored.Effects
@@ -13,8 +14,8 @@ use prost::Message;
 use raftlog_proto::{Failure, limits};
 
 use crate::entry::append::AppendCommand;
-use crate::entry::batch::{AppendView, Fields, Value, malformed, unknown};
 use crate::entry::kind::TRANSACTION;
+use crate::entry::request::{AppendView, Fields, Value, malformed, unknown};
 use crate::stored::Effects;
 
 const PREFIX_BYTES: usize = 13;
@@ -50,7 +51,7 @@ impl<'a> Transaction<'a> {
             let fingerprint = header.get_u64_le();
             let length = header.get_u32_le() as usize;
             let request = AppendView::parse(rest.split_off(..length)?).ok()?;
-            batches.push(AppendCommand { timestamp_ms, fingerprint, request });
+            batches.push(AppendCommand { timestamp_ms, fingerprint, request, batch: None });
         }
         Some((batches, rest))
     }

@@ -10,7 +10,7 @@ use imbl::{HashMap, OrdMap};
 use raftlog_core::PartitionId;
 
 use crate::entry::Place;
-use crate::entry::batch::ProducerView;
+use crate::entry::request::ProducerView;
 use crate::producers::ids::{KAFKA_PREFIX, issued_ms};
 use crate::producers::{BATCHES_EACH, Producer, place_of};
 use crate::stored::{self, RememberedBatch};

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use imbl::{OrdMap, OrdSet};
 use twox_hash::XxHash3_64;
 
-use crate::entry::batch::ProducerView;
+use crate::entry::request::ProducerView;
 use crate::topics::TopicId;
 
 pub(super) const KAFKA_PREFIX: &str = "kafka-";

@@ -15,7 +15,6 @@ mod ids;
 mod table;
 #[cfg(test)]
 mod tests;
-mod values_checksum;
 
 use std::cmp::Ordering;
 use std::collections::VecDeque;
@@ -27,12 +26,10 @@ pub use ids::{kafka_producer_id, kafka_producer_name};
 use raftlog_core::{LogIndex, Offset, PartitionId};
 use raftlog_proto::limits;
 use table::Table;
-pub(crate) use values_checksum::checksum_after;
-pub use values_checksum::extend_checksum;
 
 use crate::ShardState;
 use crate::entry::Place;
-use crate::entry::batch::ProducerView;
+use crate::entry::request::ProducerView;
 use crate::outcome::{Applied, Refusal};
 use crate::stored::{self, RememberedBatch};
 use crate::topics::{Partition, Topic};

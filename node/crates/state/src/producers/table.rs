@@ -20,7 +20,7 @@ use raftlog_core::{LogIndex, PartitionId};
 use twox_hash::XxHash3_64;
 
 use crate::entry::Place;
-use crate::entry::batch::ProducerView;
+use crate::entry::request::ProducerView;
 use crate::outcome::Refusal;
 use crate::producers::forgotten::Forgotten;
 use crate::producers::ids::{ChosenIds, IdHash, hash_id, issued_ms};

@@ -45,7 +45,7 @@ impl ShardState {
             return Applied::Done;
         }
         if moved.is_loss {
-            self.schedule.retain(|pending| pending.entry >= end);
+            self.schedule.lose_before(end);
             let all = Vec::from_iter(self.topics.partitions().map(|partition| partition.id));
             self.topics.note_gaps(all);
         } else if self.schedule.oldest_entry().is_some_and(|pending| pending < end) {

@@ -28,6 +28,7 @@ pub use subscription::{PartitionCursor, Subscription};
 use twox_hash::XxHash3_64;
 
 use crate::ShardState;
+use crate::entry::append::AppendCommand;
 use crate::limits::{
     MAX_DELETED_SUBSCRIPTIONS, MAX_UNSETTLED, MAX_UNSETTLED_IN_ALL, MIN_UNSETTLED,
 };
@@ -58,8 +59,8 @@ fn hash_name(topic: &str, name: &str) -> u64 {
 }
 
 impl LatestBatch {
-    pub fn new(partition: PartitionId, first: Offset, request: &[u8]) -> Self {
-        Self { partition: partition.0, first_offset: first.0, hash: XxHash3_64::oneshot(request) }
+    pub fn new(partition: PartitionId, first: Offset, batch: &AppendCommand<'_>) -> Self {
+        Self { partition: partition.0, first_offset: first.0, hash: batch.identity() }
     }
 }
 
@@ -217,10 +218,10 @@ impl ShardState {
         &mut self,
         partition: PartitionId,
         first: Offset,
-        request: &[u8],
+        batch: &AppendCommand<'_>,
     ) {
         if self.subscribed_name(partition).is_some() {
-            self.subscriptions.latest_batch = Some(LatestBatch::new(partition, first, request));
+            self.subscriptions.latest_batch = Some(LatestBatch::new(partition, first, batch));
         }
     }
 }

@@ -171,7 +171,7 @@ fn a_choice_that_is_outdated_or_guessed_wrongly_leases_nothing() {
     let outdated = queue.choice(1, None, Source::Cursor);
     queue.lease_first(Source::Cursor);
     let guess = Choice {
-        after: Some(LatestBatch::new(PARTITION, Offset(1), b"")),
+        after: Some(LatestBatch { partition: PARTITION.0, first_offset: 1, hash: 0 }),
         ..queue.choice(1, None, Source::Cursor)
     };
     for choice in [outdated, guess] {

@@ -8,7 +8,7 @@
 
 use std::sync::Arc;
 
-use raftlog_core::{LogIndex, Offset};
+use raftlog_core::{KeyHash, LogIndex, Offset};
 use raftlog_proto::partition_name;
 
 use crate::ShardState;
@@ -21,7 +21,7 @@ impl ShardState {
     pub(crate) fn change_topic(
         &mut self,
         entry: LogIndex,
-        TopicChange { name, revision, kind, configs, erased }: &TopicChange,
+        TopicChange { name, revision, kind, configs, erased, key_crc32c }: &TopicChange,
     ) -> Result<(), Refusal> {
         if let Some(Kind::Create(settings)) = kind {
             let existing = None;
@@ -40,7 +40,9 @@ impl ShardState {
                 self.configure(entry, name, Some(&topic), *settings, configs.as_ref())?
             }
             Some(Kind::Truncate(truncation)) => self.truncate(&topic, truncation)?,
-            Some(Kind::Erase(hash)) => self.erase(entry, &topic, hash, erased)?,
+            Some(Kind::Erase(hash)) => {
+                self.erase(entry, &topic, hash, key_crc32c.map(KeyHash), erased)?
+            }
             Some(Kind::Delete(_)) => self.delete_topic(entry, &topic),
             Some(Kind::Create(_)) | None => {}
         }
@@ -97,6 +99,6 @@ impl ShardState {
         self.stop_following(topic.id);
         self.producers.forget_topic(topic);
         self.positions.forget_topic(topic);
-        self.schedule.retain(|pending| pending.partition.is_none_or(|id| !topic.has_partition(id)));
+        topic.partitions.iter().for_each(|&id| self.schedule.delete_partition(id));
     }
 }

@@ -35,6 +35,11 @@ impl TopicSettings {
         !self.has_own_retention || self.inherits_max_age
     }
 
+    /// The codec that new batches are stored in. With `None`, each stays as its producer packed it.
+    pub fn fixed_codec(&self) -> Option<stored::Codec> {
+        self.codec.map(|_| self.codec())
+    }
+
     /// Whether the topic counts toward the nodes' `retention.max_size`, and loses records to that limit.
     pub fn follows_nodes_size(&self) -> bool {
         !self.has_own_retention || self.inherits_max_size
@@ -91,7 +96,7 @@ pub struct Partition {
     pub is_remade: bool,
     /// Some of its offsets may have no record.
     pub has_gaps: bool,
-    /// Some of its batches are in an entry with others, so an entry's size is not one batch's.
+    /// Some of its batches have no header and are in an entry with others, so their size is not known.
     pub shares_entries: bool,
     pub(crate) last_timestamp_ms: i64,
     /// See `event_time.rs`.
@@ -103,6 +108,11 @@ impl Partition {
     /// although leaders' clocks differ and any clock can step back.
     pub fn next_timestamp_ms(&self, stamp_ms: i64) -> i64 {
         self.last_timestamp_ms.max(stamp_ms)
+    }
+
+    /// No batch has a later timestamp.
+    pub fn last_timestamp_ms(&self) -> i64 {
+        self.last_timestamp_ms
     }
 
     /// Hides the records before `first`.

@@ -12,7 +12,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use raftlog_core::{LogIndex, Offset, PartitionId, Placement, Sorter};
 use raftlog_proto::TOMBSTONE_HEADER;
-use raftlog_state::entry::moves::MovedBatch;
 use raftlog_state::{Partition, ShardState};
 use twox_hash::XxHash3_128;
 
@@ -41,14 +40,6 @@ impl<'a> Keyed<'a> {
             has_header && !key.is_empty() && state.has_system_headers(placement.origin);
         Ok(Self { key, is_tombstone })
     }
-}
-
-/// Since when a batch's tombstones have had nothing left to delete.
-pub fn settled_ms(body: &[u8], placement: &Placement) -> Option<u64> {
-    if !placement.is_moved() {
-        return None;
-    }
-    MovedBatch::at(body, placement.position as usize)?.settled_ms()
 }
 
 pub fn have_tombstones_expired(

@@ -5,15 +5,18 @@ use std::collections::{BTreeSet, VecDeque};
 use bytes::Bytes;
 use raftlog_core::{LogIndex, PartitionId, Placement};
 use raftlog_state::delays::Due;
+use raftlog_state::entry::batch::Payload;
 use raftlog_state::entry::moves::MoveWriter;
 use raftlog_state::size::Size;
+use raftlog_state::version::Version;
 use raftlog_state::{Partition, ShardState};
 
 use crate::Store;
-use crate::cleaner::compaction::{Keyed, SupersededRecords, have_tombstones_expired, settled_ms};
+use crate::cleaner::compaction::{Keyed, SupersededRecords, have_tombstones_expired};
 use crate::cleaner::live_partition;
 use crate::cleaner::survey::Survey;
-use crate::read::locate::{EntryReader, Unreadable, is_erased, records_in};
+use crate::read::batch::BatchReader;
+use crate::read::locate::{Unreadable, is_erased, malformed_record};
 
 /// Appends wait behind a move.
 const MOVE_BYTES: Size = Size::new("move", 1 << 20, 300);
@@ -55,9 +58,9 @@ struct MoveBuilder<'a> {
     store: &'a Store,
     state: &'a ShardState,
     clock_ms: u64,
-    entries: EntryReader,
+    reader: BatchReader,
     writer: MoveWriter,
-    read_bytes: usize,
+    opened_bytes: usize,
 }
 
 impl Pass {
@@ -91,17 +94,17 @@ impl Pass {
             store,
             state: &state,
             clock_ms,
-            entries: EntryReader::default(),
+            reader: BatchReader::default(),
             writer: MoveWriter::default(),
-            read_bytes: 0,
+            opened_bytes: 0,
         };
         while let Some(entry) = self.first_queued_entry().filter(|&entry| entry < end) {
             let was_empty = builder.writer.is_empty();
             let length_before = builder.writer.len();
-            let is_first = builder.read_bytes == 0;
+            let is_first = builder.read_bytes() == 0;
             let (count, number) = self.add_entry(&mut builder, entry)?;
             let is_too_large = !was_empty && builder.writer.len() > most_bytes;
-            let has_read_too_much = !is_first && builder.read_bytes > MAX_READ_BYTES;
+            let has_read_too_much = !is_first && builder.read_bytes() > MAX_READ_BYTES;
             if is_too_large || has_read_too_much {
                 // This entry is left for the next move.
                 builder.writer.truncate(length_before);
@@ -174,37 +177,63 @@ fn delayed_before(
 }
 
 impl MoveBuilder<'_> {
+    fn read_bytes(&self) -> usize {
+        self.reader.read_bytes + self.opened_bytes
+    }
+
     /// Adds what lives of a batch. If compaction applies to the batch, `superseded` comes with the
-    /// number of its first record.
+    /// number of its first record. A batch that loses no record is copied as it is packed.
     fn add(
         &mut self,
         partition: &Partition,
         placement: &Placement,
         superseded: Option<(&SupersededRecords, u64)>,
     ) -> Result<(), Unreadable> {
-        let entry = placement.batch.entry;
-        let is_new_entry = !self.entries.holds(entry);
-        let body = self.entries.read(self.store, entry)?.ok_or(Unreadable::NotHere)?;
-        self.read_bytes += if is_new_entry { body.len() } else { 0 };
+        let stored =
+            self.reader.read(self.store, partition, placement)?.ok_or(Unreadable::NotHere)?;
         let erased = self.state.erased_in(&partition.topic);
-        let settled_ms = settled_ms(&body, placement);
-        let have_expired = have_tombstones_expired(partition, settled_ms, self.clock_ms);
+        let first = placement.batch.first;
+        let may_lose_records =
+            superseded.is_some() || first < partition.first || stored.may_have_erased(&erased);
+        if !may_lose_records && let Some(payload) = stored.to_payload() {
+            self.writer.add(partition.id, placement, stored.settled_ms, payload);
+            return Ok(());
+        }
 
+        self.opened_bytes += stored.bytes_to_open();
+        let open = stored.open(self.store)?;
+        let have_expired = have_tombstones_expired(partition, stored.settled_ms, self.clock_ms);
         let mut kept = Vec::new();
         let mut has_tombstone = false;
         let mut is_outlived = false;
-        for (nth, (offset, record)) in (0..).zip(records_in(&body, partition, placement)?) {
+        for (nth, (offset, record)) in (0..).zip(open.records()) {
             let mut lives = offset >= partition.first && !is_erased(&erased, placement, record)?;
-            if lives && let Some((superseded, first)) = superseded {
+            if lives && let Some((superseded, first_number)) = superseded {
                 let is_tombstone = Keyed::of(self.state, placement, record)?.is_tombstone;
-                lives = !(superseded.contains(first + nth) || (is_tombstone && have_expired));
+                lives =
+                    !(superseded.contains(first_number + nth) || (is_tombstone && have_expired));
                 has_tombstone |= lives && is_tombstone;
-                is_outlived |= lives && is_tombstone && superseded.is_outlived(first + nth);
+                is_outlived |= lives && is_tombstone && superseded.is_outlived(first_number + nth);
             }
             kept.extend(lives.then_some((offset, record)));
         }
-        let settled_ms = settled_ms.or((has_tombstone && !is_outlived).then_some(self.clock_ms));
-        self.writer.add(partition.id, placement, settled_ms, &kept);
+        let settled_ms =
+            stored.settled_ms.or((has_tombstone && !is_outlived).then_some(self.clock_ms));
+        if kept.is_empty() {
+            return Ok(());
+        } else if self.state.version() < Version::THIRD {
+            self.writer.add_bare(partition.id, placement, settled_ms, &kept);
+            return Ok(());
+        }
+        let has_system_headers = self.state.has_system_headers(placement.origin);
+        let payload = match stored.to_payload() {
+            Some(payload) if kept.len() == placement.records_left as usize => Ok(payload),
+            Some(payload) => payload.retaining(first, &kept, has_system_headers),
+            None => Payload::of_records(first, &kept, has_system_headers),
+        };
+        let payload =
+            payload.map_err(|problem| malformed_record(placement.batch.entry, &problem))?;
+        self.writer.add(partition.id, placement, settled_ms, payload);
         Ok(())
     }
 }

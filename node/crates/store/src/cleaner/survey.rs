@@ -5,11 +5,10 @@ use raftlog_state::size::Size;
 use raftlog_state::{Partition, ShardState};
 
 use crate::Store;
-use crate::cleaner::compaction::{
-    KeySort, Keyed, SupersededRecords, have_tombstones_expired, settled_ms,
-};
+use crate::cleaner::compaction::{KeySort, Keyed, SupersededRecords, have_tombstones_expired};
 use crate::cleaner::{applied_end, live_partition};
-use crate::read::locate::{EntryReader, Unreadable, bytes_of, records_in};
+use crate::read::batch::{BatchReader, bytes_of};
+use crate::read::locate::Unreadable;
 
 /// So many keys take 16 MiB, and as much again while they are written.
 const KEYS_IN_MEMORY: Size = Size::new("key sort", 512 << 10, 5);
@@ -55,7 +54,7 @@ struct Surveyor<'a> {
     state: ShardState,
     clock_ms: u64,
     keys: KeySort,
-    entries: EntryReader,
+    reader: BatchReader,
 }
 
 impl Survey {
@@ -137,7 +136,7 @@ impl<'a> Surveyor<'a> {
         let keys = KeySort { sorter, seed: store.storage.env.random() };
         let clock_ms = store.clock_ms();
         let state = store.state().clone();
-        (Self { store, state, clock_ms, keys, entries: EntryReader::default() }, end)
+        (Self { store, state, clock_ms, keys, reader: BatchReader::default() }, end)
     }
 
     fn run(&mut self, end: LogIndex, superseded: SupersededRecords) -> Result<Survey, SurveyError> {
@@ -186,22 +185,19 @@ impl<'a> Surveyor<'a> {
         first_number: u64,
         is_too_young: bool,
     ) -> Result<u64, SurveyError> {
-        let body =
-            self.entries.read(self.store, placement.batch.entry)?.ok_or(Unreadable::NotHere)?;
-        let have_expired = !is_too_young
-            && have_tombstones_expired(partition, settled_ms(&body, placement), self.clock_ms);
-        let record_bytes: usize =
-            records_in(&body, partition, placement)?.map(|(_, record)| record.len()).sum();
-        let overhead =
-            bytes.saturating_sub(record_bytes as u64) / u64::from(placement.records_left);
+        let stored =
+            self.reader.read(self.store, partition, placement)?.ok_or(Unreadable::NotHere)?;
+        let have_expired =
+            !is_too_young && have_tombstones_expired(partition, stored.settled_ms, self.clock_ms);
+        let open = stored.open(self.store)?;
+        let share_of = open.shares_of(bytes);
         let mut live_bytes = 0;
-        let records = records_in(&body, partition, placement)?;
-        for (number, (offset, record)) in (first_number..).zip(records) {
+        for (number, (offset, record)) in (first_number..).zip(open.records()) {
             let Keyed { key, is_tombstone } = Keyed::of(&self.state, placement, record)?;
             if offset < partition.first || (is_tombstone && have_expired) {
                 continue;
             }
-            let bytes = record.len() as u64 + overhead;
+            let bytes = share_of(record);
             live_bytes += bytes;
             if !key.is_empty() {
                 let freed_bytes = if is_too_young { 0 } else { bytes };

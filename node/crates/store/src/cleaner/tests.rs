@@ -88,7 +88,10 @@ async fn the_best_end_is_the_one_with_the_greatest_gain() {
 async fn each_move_carries_what_lives_in_its_section() {
     let describe = |body: &Bytes| {
         let moved = Move::parse(body).unwrap();
-        let batches = Vec::from_iter(moved.batches().map(|batch| (batch.partition, batch.first.0)));
+        let origins = moved.batches.iter().flat_map(|batch| &batch.header.origin);
+        let batches = Vec::from_iter(
+            origins.map(|origin| (PartitionId(origin.partition), origin.first_offset)),
+        );
         (moved.entries.start.0..moved.entries.end.0, batches)
     };
     let moves = Vec::from_iter(clean(&mut example().await).iter().map(describe));

@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use raftlog_core::Offset;
+use raftlog_core::{KeyHash, Offset};
 use raftlog_state::Partition;
-use raftlog_state::erasures::KeyHash;
 use raftlog_state::stored::ErasedBytes;
 
 use crate::Store;
 use crate::expiry::ranges::BytesByRange;
 use crate::expiry::tally::record_sizes;
 use crate::expiry::{View, has_records};
-use crate::read::locate::{Unreadable, bytes_of, is_erased};
+use crate::read::batch::bytes_of;
+use crate::read::candidates::Candidates;
+use crate::read::locate::{Unreadable, is_erased};
 
 /// An erasure must not wait long. So no more than this is read, and taken as a sample of the rest.
 const MAX_READ_BYTES: u64 = 256 << 20;
@@ -22,7 +23,7 @@ const RANGES: usize = 32;
 pub fn measure_erasure(
     store: &Store,
     partitions: &[Partition],
-    key: KeyHash,
+    key: &[u8],
 ) -> Result<Vec<ErasedBytes>, Unreadable> {
     let state = store.state().clone();
     let log = store.log().view();
@@ -42,7 +43,7 @@ pub fn measure_erasure(
 fn bytes_of_key(
     view: &View<'_>,
     partition: &Partition,
-    key: KeyHash,
+    key: &[u8],
     max_read_bytes: u64,
 ) -> Result<BytesByRange, Unreadable> {
     let before = view.state.erased_in(&partition.topic);
@@ -50,7 +51,11 @@ fn bytes_of_key(
     let mut ranges = BytesByRange::of(partition, RANGES);
     let mut read_bytes = 0;
     let mut read_end = partition.first;
-    view.store.walk(partition.id, partition.first, |placement| {
+    let candidates = Candidates::of(view.store, partition.id, &[KeyHash::of(key)].into())?;
+    while read_bytes < max_read_bytes
+        && let Some(from) = candidates.next_from(read_end).filter(|&from| from < partition.end)
+        && let Some(placement) = &view.store.locate_one(partition.id, from)?.flatten()
+    {
         let is_newly_hidden = |record: &[u8]| {
             Ok(is_erased(&after, placement, record)? && !is_erased(&before, placement, record)?)
         };
@@ -59,8 +64,7 @@ fn bytes_of_key(
         }
         read_bytes += bytes_of(view.store, view.log, partition, placement)?;
         read_end = placement.batch.end();
-        Ok(read_end < partition.end && read_bytes < max_read_bytes)
-    })?;
+    }
     if read_bytes >= max_read_bytes && read_end < partition.end {
         let found_bytes: u64 = ranges.iter().map(|(_, bytes)| bytes).sum();
         let bytes_per_offset = found_bytes as f64 / (read_end.0 - partition.first.0) as f64;

@@ -7,8 +7,8 @@
 //!
 //! A size limit counts only the live records of the topics that it governs. So commits, leases, retries
 //! and deleted records never push a record out. Say a compacted partition has a limit of 100 MB and its
-//! batches take 150 MB, of which 30 MB are superseded and 5 MB erased. Then 115 MB live, and the oldest
-//! 15 MB are trimmed. `tally.rs` adds up the first of those figures from the index, `superseded.rs`
+//! batches take 150 MB, of which 30 MB are superseded and 5 MB erased. Then 115 MB live, and up to
+//! 15 MB of the oldest are trimmed. `tally.rs` adds up the first of those figures from the index, `superseded.rs`
 //! counts the second, and `erased.rs` measures the third when a key is erased.
 
 mod due_trim;
@@ -250,7 +250,7 @@ impl PartitionExpiry {
             return Ok(partition.first);
         }
         let room = limit.saturating_add(self.dead_bytes(view, partition, limit)?);
-        let first = self.tally.first_within(view, partition, room)?;
+        let first = self.tally.first_keeping(view, partition, room)?;
         // The newest record stays, however large.
         Ok(first.min(Offset(partition.end.0 - 1)))
     }

@@ -10,7 +10,8 @@ use raftlog_state::Partition;
 use raftlog_state::size::Size;
 
 use crate::expiry::View;
-use crate::read::locate::{EntryReader, Unreadable, bytes_of, records_in};
+use crate::read::batch::{BatchReader, StoredBatch, bytes_of, counted_bytes_of};
+use crate::read::locate::Unreadable;
 
 /// A piece takes at most one part in so many of the limit, unless it is a single batch.
 const PIECES: u64 = 64;
@@ -27,7 +28,9 @@ pub(super) struct Tally {
     /// The entry after the cleaner's last move, when the count began. A later move may have left
     /// some of the records out.
     moves_end: u64,
-    /// The last answer of [`Self::first_within`], with the end, the bytes and the room that it was for.
+    /// See [`has_own_limit`].
+    is_for_own_limit: bool,
+    /// The last answer of [`Self::first_keeping`], with the end, the bytes and the room that it was for.
     answer: Option<((Offset, u64, u64), Offset)>,
 }
 
@@ -39,40 +42,57 @@ struct Piece {
     bytes: u64,
 }
 
+/// A partition's own limit counts what Kafka counts. The nodes' limit guards their disks, and counts what is there.
+fn has_own_limit(partition: &Partition) -> bool {
+    partition.topic.settings.max_bytes.is_some()
+}
+
+fn size_of(
+    view: &View<'_>,
+    partition: &Partition,
+    placement: &Placement,
+) -> Result<u64, Unreadable> {
+    let measure = if has_own_limit(partition) { counted_bytes_of } else { bytes_of };
+    measure(view.store, view.log, partition, placement)
+}
+
+fn read(
+    view: &View<'_>,
+    partition: &Partition,
+    placement: &Placement,
+) -> Result<StoredBatch, Unreadable> {
+    BatchReader::default().read(view.store, partition, placement)?.ok_or(Unreadable::NotHere)
+}
+
 /// What a batch's records from the partition's first offset on take.
 pub(super) fn retained_bytes(
     view: &View<'_>,
     partition: &Partition,
     placement: &Placement,
 ) -> Result<u64, Unreadable> {
-    let bytes = bytes_of(view.store, view.log, partition, placement)?;
     if placement.batch.first >= partition.first {
-        return Ok(bytes);
+        return size_of(view, partition, placement);
     }
     let sizes = record_sizes(view, partition, placement, |_| Ok(true))?;
     Ok(sizes.iter().map(|(_, bytes)| bytes).sum())
 }
 
-/// What each of a batch's retained records takes, of those that are wanted. They share the batch's
-/// other bytes evenly.
+/// What each of a batch's retained records takes, of those that are wanted.
 pub(super) fn record_sizes(
     view: &View<'_>,
     partition: &Partition,
     placement: &Placement,
     mut is_wanted: impl FnMut(&[u8]) -> Result<bool, Unreadable>,
 ) -> Result<Vec<(Offset, u64)>, Unreadable> {
-    let body = EntryReader::default().read(view.store, placement.batch.entry)?;
-    let body = body.ok_or(Unreadable::NotHere)?;
-    let mut overhead = bytes_of(view.store, view.log, partition, placement)?;
+    let bytes = size_of(view, partition, placement)?;
+    let open = read(view, partition, placement)?.open(view.store)?;
+    let share_of = open.shares_of(bytes);
     let mut sizes = Vec::new();
-    for (offset, record) in records_in(&body, partition, placement)? {
-        overhead = overhead.saturating_sub(record.len() as u64);
+    for (offset, record) in open.records() {
         if (partition.first..partition.end).contains(&offset) && is_wanted(record)? {
-            sizes.push((offset, record.len() as u64));
+            sizes.push((offset, share_of(record)));
         }
     }
-    let share = overhead.div_ceil(placement.records_left.max(1).into());
-    sizes.iter_mut().for_each(|(_, bytes)| *bytes += share);
     Ok(sizes)
 }
 
@@ -101,6 +121,9 @@ impl Tally {
         partition: &Partition,
         limit: u64,
     ) -> Result<(), Unreadable> {
+        if self.is_for_own_limit != has_own_limit(partition) {
+            *self = Self { is_for_own_limit: has_own_limit(partition), ..Self::default() };
+        }
         while let Some(gone) = self.pieces.pop_front_if(|piece| piece.end <= partition.first) {
             self.bytes -= gone.bytes;
         }
@@ -109,7 +132,7 @@ impl Tally {
                 let mut bytes = 0;
                 cut.walk(view, partition, |placement| {
                     bytes += retained_bytes(view, partition, placement)?;
-                    Ok(())
+                    Ok(true)
                 })?;
                 self.bytes = self.bytes - cut.bytes + bytes;
                 cut.first = partition.first;
@@ -162,8 +185,8 @@ impl Tally {
         counted.map(drop)
     }
 
-    /// The first offset from which the records fit in `room`.
-    pub fn first_within(
+    /// The last offset from which the records still take at least `room`. As in Kafka, a limit never leaves less.
+    pub fn first_keeping(
         &mut self,
         view: &View<'_>,
         partition: &Partition,
@@ -176,12 +199,12 @@ impl Tally {
         let mut excess = self.bytes.saturating_sub(room);
         let mut first = partition.first;
         for piece in &self.pieces {
-            if excess == 0 {
+            if piece.bytes > excess {
+                first = first.max(piece.first_after(view, partition, excess)?);
                 break;
             }
-            let is_cut = piece.bytes > excess && piece.bytes > room / PIECES;
-            first = if is_cut { piece.first_after(view, partition, excess)? } else { piece.end };
-            excess = excess.saturating_sub(piece.bytes);
+            first = piece.end;
+            excess -= piece.bytes;
         }
         self.answer = Some((question, first));
         Ok(first)
@@ -189,22 +212,22 @@ impl Tally {
 }
 
 impl Piece {
-    /// Visits the batches that still have a retained record.
+    /// Visits the batches that still have a retained record, until `visit` returns false.
     fn walk(
         &self,
         view: &View<'_>,
         partition: &Partition,
-        mut visit: impl FnMut(&Placement) -> Result<(), Unreadable>,
+        mut visit: impl FnMut(&Placement) -> Result<bool, Unreadable>,
     ) -> Result<(), Unreadable> {
         let is_whole =
             view.store.walk(partition.id, self.first.max(partition.first), |placement| {
-                let is_inside = placement.batch.first < self.end;
-                is_inside.then(|| visit(placement)).transpose().map(|_| is_inside)
+                Ok(placement.batch.first < self.end && visit(placement)?)
             })?;
         if is_whole { Ok(()) } else { Err(Unreadable::NotHere) }
     }
 
-    /// The offset after the piece's oldest records that take `bytes` together.
+    /// The offset after the piece's oldest records that take no more than `bytes` together. A batch that is packed
+    /// or Kafka's goes only whole, so that it can still be served unopened.
     fn first_after(
         &self,
         view: &View<'_>,
@@ -213,16 +236,19 @@ impl Piece {
     ) -> Result<Offset, Unreadable> {
         let mut first = self.first;
         self.walk(view, partition, |placement| {
-            if bytes == 0 {
-                return Ok(());
+            if let Some(left) = bytes.checked_sub(retained_bytes(view, partition, placement)?) {
+                bytes = left;
+                first = placement.batch.end();
+                return Ok(true);
             }
-            for (offset, size) in record_sizes(view, partition, placement, |_| Ok(true))? {
-                if offset >= self.first && bytes > 0 {
-                    bytes = bytes.saturating_sub(size);
+            if bytes > 0 && read(view, partition, placement)?.bytes_to_open() == 0 {
+                for (offset, size) in record_sizes(view, partition, placement, |_| Ok(true))? {
+                    let Some(left) = bytes.checked_sub(size) else { break };
+                    bytes = left;
                     first = offset.plus(1);
                 }
             }
-            Ok(())
+            Ok(false)
         })?;
         Ok(first)
     }

@@ -6,17 +6,16 @@
 
 use bytes::Bytes;
 use prost::Message;
-use raftlog_core::Offset;
+use raftlog_core::{LogIndex, Offset};
 use raftlog_proto::dead_letter::{ATTEMPTS, OFFSET, PARTITION, REASON, SUBSCRIPTION, TOPIC};
-use raftlog_proto::v1::{AppendRequest, Header, Record};
-use raftlog_state::entry::transaction::Transaction;
+use raftlog_proto::v1::{Header, Record};
 use raftlog_state::stored::Effects;
 use raftlog_state::subscriptions::Subscription;
 
+use crate::Store;
 use crate::queue::records::{Found, RecordReader, SCAN_BYTES, is_redrive};
 use crate::read::locate::{Unreadable, malformed_record};
 use crate::read::page::StoredRecord;
-use crate::{NO_FINGERPRINT, Store};
 
 const HEADERS: [&str; 6] = [TOPIC, PARTITION, OFFSET, SUBSCRIPTION, ATTEMPTS, REASON];
 const MAX_RECORDS: usize = 1000;
@@ -30,11 +29,12 @@ pub fn dead_letter_entry(store: &Store, subscription: u32) -> Result<Option<Byte
     let mut effects = Effects { clock_ms: Some(clock_ms), gives_up: true, ..Effects::default() };
     let mut records = Vec::new();
     let mut bytes = 0;
+    let mut last_entry = LogIndex(0);
     for id in subscription.exhausted(clock_ms).take(MAX_RECORDS) {
         let unsettled = &subscription.unsettled()[&id];
         effects.acks.push(id.lease(subscription.id, subscription.epoch, unsettled.leases));
         if let Some(found) = reader.record(id)? {
-            let entry = found.entry;
+            last_entry = found.entry;
             let (partition, original) = restore_original(subscription, found)?;
             let ran_out = if unsettled.is_with_worker() { "the lease ran out" } else { "" };
             let values = [
@@ -46,7 +46,7 @@ pub fn dead_letter_entry(store: &Store, subscription: u32) -> Result<Option<Byte
                 unsettled.reason.as_deref().unwrap_or(ran_out).to_owned(),
             ];
             let mut record = Record::decode(original.encoded)
-                .map_err(|problem| malformed_record(entry, &problem))?;
+                .map_err(|problem| malformed_record(last_entry, &problem))?;
             let header =
                 |(name, value): (&str, String)| Header { name: name.into(), value: value.into() };
             record.headers.extend(HEADERS.into_iter().zip(values).map(header));
@@ -57,12 +57,12 @@ pub fn dead_letter_entry(store: &Store, subscription: u32) -> Result<Option<Byte
             break;
         }
     }
-    let has_copies = !records.is_empty();
+    if effects.acks.is_empty() {
+        return Ok(None);
+    }
     let topic = subscription.settings.dead_letter_topic.clone();
-    let request = AppendRequest { topic, records, ..AppendRequest::default() }.encode_to_vec();
-    let batch = has_copies.then_some((NO_FINGERPRINT, &request[..]));
-    let body = || Transaction::body(store.storage.env.unix_ms(), batch.as_slice(), &effects);
-    Ok((!effects.acks.is_empty()).then(body))
+    let body = store.copies_entry(topic, records, effects);
+    body.map(Some).map_err(|problem| malformed_record(last_entry, &problem))
 }
 
 /// A record as its worker gets it, with its partition's number. A redriven record is as it was before

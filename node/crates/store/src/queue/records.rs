@@ -11,7 +11,8 @@ use raftlog_state::{Partition, ShardState};
 use twox_hash::XxHash3_64;
 
 use crate::Store;
-use crate::read::locate::{EntryReader, Unreadable, is_erased, parse_record, records_in};
+use crate::read::batch::BatchReader;
+use crate::read::locate::{Unreadable, is_erased, parse_record};
 use crate::read::page::StoredRecord;
 
 /// Each part of a choice stops once it has read so much.
@@ -44,7 +45,7 @@ pub(super) struct RecordReader<'a> {
     kept_bytes: usize,
     /// What the last look-up has found after the batch that it was for.
     following: (PartitionId, VecDeque<Placement>),
-    entries: EntryReader,
+    batches: BatchReader,
     pub read_bytes: usize,
 }
 
@@ -56,7 +57,7 @@ impl<'a> RecordReader<'a> {
             ranges: BTreeMap::new(),
             kept_bytes: 0,
             following: (PartitionId(0), VecDeque::new()),
-            entries: EntryReader::default(),
+            batches: BatchReader::default(),
             read_bytes: 0,
         }
     }
@@ -110,18 +111,23 @@ impl<'a> RecordReader<'a> {
                     records: Vec::new(),
                 }));
             };
-            let is_new_entry = !self.entries.holds(batch.entry);
-            let Some(body) = self.entries.read(self.store, batch.entry)? else { continue };
-            let bytes = LOOKUP_BYTES + if is_new_entry { body.len() } else { 0 };
+            let read_before = self.batches.read_bytes;
+            let Some(stored) = self.batches.read(self.store, partition, &placement)? else {
+                continue;
+            };
+            let bytes =
+                LOOKUP_BYTES + self.batches.read_bytes - read_before + stored.bytes_to_open();
             self.read_bytes += bytes;
             self.kept_bytes += bytes;
 
             let erased = self.state.erased_in(&partition.topic);
             let system_headers_from = self.state.system_headers_from();
             let mut records = Vec::with_capacity(placement.records_left as usize);
-            for (offset, record) in records_in(&body, partition, &placement)? {
-                if !is_erased(&erased, &placement, record)? {
-                    let encoded = body.slice_ref(record);
+            let may_be_erased = stored.may_have_erased(&erased);
+            let open = stored.open(self.store)?;
+            for (offset, record) in open.records() {
+                if !(may_be_erased && is_erased(&erased, &placement, record)?) {
+                    let encoded = open.slice(record);
                     records.push(StoredRecord::new(
                         offset,
                         encoded,

@@ -6,13 +6,8 @@
 //! An offset that the index lacks is a gap only if this node holds all that lives. A node that began
 //! from a snapshot does not, until it has applied the moves that let the others purge up to there.
 
-use bytes::Bytes;
-use raftlog_core::{Error, LogIndex, LogView, Offset, PartitionId, Placement};
-use raftlog_state::Partition;
-use raftlog_state::entry::append::AppendCommand;
-use raftlog_state::entry::batch::{AppendView, RecordView};
-use raftlog_state::entry::moves::{MovedBatch, Records};
-use raftlog_state::entry::transaction::Transaction;
+use raftlog_core::{Error, LogIndex, Offset, PartitionId, Placement};
+use raftlog_state::entry::request::RecordView;
 use raftlog_state::erasures::Erased;
 use raftlog_state::size::Size;
 
@@ -39,10 +34,6 @@ impl From<Unreadable> for raftlog_runtime::error::Error {
     }
 }
 
-/// Keeps the last entry that it read, since one move holds many batches.
-#[derive(Default)]
-pub(crate) struct EntryReader(Option<(LogIndex, Bytes)>);
-
 impl Store {
     /// Whether the log begins no later than what lives.
     pub fn is_complete(&self) -> bool {
@@ -68,10 +59,8 @@ impl Store {
             drop(state);
 
             let start = moves.start;
-            let originals = self.index.find_from(partition, offset, start, limit);
-            let mut found = Vec::from_iter(
-                originals.map_err(Unreadable::Index)?.into_iter().map(Placement::from),
-            );
+            let mut found =
+                self.index.find_from(partition, offset, start, limit).map_err(Unreadable::Index)?;
             let holds_offset = |found: &[Placement]| {
                 found.first().is_some_and(|first| first.batch.first <= offset)
             };
@@ -139,8 +128,8 @@ impl Store {
         limit: usize,
     ) -> Option<Vec<Placement>> {
         let batches = self.index.find_cached(partition, offset, limit)?;
-        let is_live = batches.first()?.entry >= self.state().live_start();
-        is_live.then(|| batches.into_iter().map(Placement::from).collect())
+        let is_live = batches.first()?.batch.entry >= self.state().live_start();
+        is_live.then_some(batches)
     }
 
     /// Shows the batches that end after `from` to `visit`, in order, until that returns false.
@@ -167,56 +156,6 @@ impl Store {
     }
 }
 
-impl EntryReader {
-    /// An entry's body. `None` if the cleaner has passed it, and it has been purged. Blocks.
-    pub fn read(&mut self, store: &Store, entry: LogIndex) -> Result<Option<Bytes>, Unreadable> {
-        if !self.holds(entry) {
-            let read =
-                store.storage.entry(entry).map_err(|error| Unreadable::Entry(entry, error))?;
-            if read.is_none() && store.state().live_start() <= entry {
-                return Err(Unreadable::NotHere);
-            }
-            self.0 = read.map(|read| (entry, read.body));
-        }
-        Ok(self.0.as_ref().map(|(_, body)| body.clone()))
-    }
-
-    pub fn holds(&self, entry: LogIndex) -> bool {
-        self.0.as_ref().is_some_and(|(held, _)| *held == entry)
-    }
-}
-
-/// The records of a partition's batch, in the body of its entry.
-pub(crate) fn records_in<'a>(
-    body: &'a [u8],
-    partition: &Partition,
-    placement: &Placement,
-) -> Result<Records<'a>, Unreadable> {
-    let batch = &placement.batch;
-    let records = if placement.is_moved() {
-        let moved = MovedBatch::at(body, placement.position as usize);
-        moved.filter(|moved| moved.first == batch.first).map(|moved| moved.records())
-    } else if let Some(commands) = Transaction::batches_in(body) {
-        let mut requests = Vec::from_iter(commands.into_iter().map(|command| command.request));
-        requests.retain(|request| is_appended_to(partition, request));
-        let count: usize = requests.iter().map(|request| request.record_count).sum();
-        let encoded = requests.iter().map(|request| request.encoded()).collect();
-        (count == batch.records as usize).then(|| Records::of_requests(batch.first, encoded))
-    } else {
-        let request = AppendCommand::parse(body).ok().map(|command| command.request);
-        let request = request.filter(|request| request.record_count == batch.records as usize);
-        request.map(|request| Records::of_request(batch.first, request.encoded()))
-    };
-    let problem = || format!("entry {} is not the batch that it names", batch.entry);
-    records.ok_or_else(|| Unreadable::Index(Error::damaged("index".as_ref(), 0, problem())))
-}
-
-/// Whether one of a transaction's requests got offsets in this partition. A delayed one gets them
-/// later.
-fn is_appended_to(partition: &Partition, request: &AppendView<'_>) -> bool {
-    request.partition == &*partition.name && request.deliver_at_ms.is_none()
-}
-
 /// Parses a record of an entry, and shows each header's name and value to `on_header`.
 pub(crate) fn parse_record<'a>(
     entry: LogIndex,
@@ -241,26 +180,4 @@ pub(crate) fn is_erased(
 pub(crate) fn malformed_record(entry: LogIndex, problem: &dyn std::fmt::Display) -> Unreadable {
     let problem = format!("in entry {entry}, {problem}");
     Unreadable::Entry(entry, Error::damaged("commitlog".as_ref(), 0, problem))
-}
-
-/// About what a batch takes in the log.
-pub(crate) fn bytes_of(
-    store: &Store,
-    log: &LogView,
-    partition: &Partition,
-    placement: &Placement,
-) -> Result<u64, Unreadable> {
-    let entry = placement.batch.entry;
-    if placement.is_moved() {
-        return Ok(placement.bytes.into());
-    }
-    let bytes = log.frame_bytes(entry).map_err(|error| Unreadable::Entry(entry, error))?;
-    if bytes == 0 || !partition.shares_entries {
-        return Ok(bytes);
-    }
-    let body = EntryReader::default().read(store, entry)?.unwrap_or_default();
-    let commands = Transaction::batches_in(&body).unwrap_or_default();
-    let requests = commands.into_iter().map(|command| command.request);
-    let others = requests.filter(|request| !is_appended_to(partition, request));
-    Ok(bytes.saturating_sub(others.map(|request| request.encoded().len() as u64).sum()))
 }

@@ -1,7 +1,8 @@
 //! Gathers one page of a partition's records: from an offset or a key, through the index, to entries.
 //!
-//! A page holds slices of the log's entries. Nothing is decoded or copied until a front end encodes
-//! the page for its own protocol.
+//! A page holds slices of the log's entries, or of the batches that were unpacked for it. Nothing is decoded or
+//! copied until a front end encodes the page for its own protocol. A Kafka consumer's page holds Kafka's batches
+//! unopened, unless they have records that it must not see.
 //!
 //! Most readers are near the end of the log, where the index and the entries are on the heap. So a page
 //! is first filled from the caches, on the thread that serves the call. If that would block or take
@@ -15,14 +16,15 @@ use raftlog_core::{Batch, LogIndex, Offset, Placement};
 use raftlog_proto::KEY_HEADER;
 use raftlog_runtime::env::Instant;
 use raftlog_state::Partition;
+use raftlog_state::entry::batch::kafka;
 use raftlog_state::erasures::Erased;
 use raftlog_state::size::Size;
+use raftlog_state::stored::Codec;
 use tokio_util::sync::CancellationToken;
 
 use crate::Store;
-use crate::read::locate::{
-    BATCHES_PER_LOOKUP, EntryReader, Unreadable, is_erased, parse_record, records_in,
-};
+use crate::read::batch::{BatchReader, StoredBatch};
+use crate::read::locate::{BATCHES_PER_LOOKUP, Unreadable, is_erased, parse_record};
 
 const DEFAULT_BYTES: Size = Size::new("page", 1 << 20, 1000);
 const MAX_BYTES: usize = 8 << 20;
@@ -39,12 +41,28 @@ const LONG_SCAN_BYTES: usize = 256 << 10;
 /// What finding a batch counts toward those.
 const LOOKUP_BYTES: usize = 512;
 
+#[derive(Default)]
 pub struct Page {
     pub records: Vec<StoredRecord>,
+    /// Only for [`Query::Kafka`]. They lie among the records, by their offsets.
+    pub batches: Vec<KafkaBatch>,
     /// Where the next page begins. For a key, the last offset that was looked at.
     pub next: Offset,
     /// The partition's end.
     pub end: Offset,
+}
+
+impl Page {
+    pub fn is_empty(&self) -> bool {
+        self.records.is_empty() && self.batches.is_empty()
+    }
+}
+
+/// A batch as a Kafka producer packed it. It may begin before the offset that was asked for.
+pub struct KafkaBatch {
+    pub batch: Batch,
+    /// Its header has yet to get the batch's offset.
+    pub encoded: Bytes,
 }
 
 #[derive(Clone)]
@@ -67,6 +85,11 @@ impl StoredRecord {
     ) -> Self {
         let has_system_headers = placement.origin >= system_headers_from;
         Self { offset, timestamp_ms: placement.batch.timestamp_ms, encoded, has_system_headers }
+    }
+
+    /// Gives the record bytes of its own. A slice would keep its whole batch in memory.
+    pub(crate) fn detach(&mut self) {
+        self.encoded = Bytes::copy_from_slice(&self.encoded);
     }
 }
 
@@ -98,6 +121,8 @@ impl Limits {
 pub enum Query {
     /// From an offset on, the records with one of these tags. With none, all.
     Tagged(Arc<HashSet<String>>),
+    /// From an offset on, all records, and whole batches wherever those can be passed on as they are.
+    Kafka { reads_zstd: bool },
     /// Below an offset, the records with this key, newest first.
     Keyed(Bytes),
 }
@@ -145,16 +170,15 @@ pub struct PageBuilder {
     size_of: fn(&StoredRecord) -> usize,
     /// The next offset to look at or, for a key, the last one that was.
     cursor: Offset,
-    scanned_bytes: usize,
-    /// Counted apart, because look-ups are never throttled.
-    keyed_bytes: usize,
+    /// What has been looked up and unpacked, beyond what `reader` has read.
+    worked_bytes: usize,
     abandoned: Option<CancellationToken>,
     deadline: Option<Instant>,
-    records: Vec<StoredRecord>,
+    page: Page,
     bytes: usize,
     erased: Erased,
     system_headers_from: LogIndex,
-    entries: EntryReader,
+    reader: BatchReader,
 }
 
 impl PageBuilder {
@@ -170,20 +194,19 @@ impl PageBuilder {
             limits,
             size_of,
             cursor: from,
-            scanned_bytes: 0,
-            keyed_bytes: 0,
+            worked_bytes: 0,
             abandoned: None,
             deadline: None,
-            records: Vec::new(),
+            page: Page::default(),
             bytes: 0,
             erased,
             system_headers_from,
-            entries: EntryReader::default(),
+            reader: BatchReader::default(),
         }
     }
 
     pub fn finish(self) -> Page {
-        Page { records: self.records, next: self.cursor, end: self.partition.end }
+        Page { next: self.cursor, end: self.partition.end, ..self.page }
     }
 
     /// The size of the records so far.
@@ -206,7 +229,7 @@ impl PageBuilder {
     pub fn fill_from_disk(&mut self, abandoned: CancellationToken) -> Result<(), Unreadable> {
         self.abandoned = Some(abandoned);
         match self.fill(Source::Disk) {
-            Err(unreadable) if self.records.is_empty() => Err(unreadable),
+            Err(unreadable) if self.page.is_empty() => Err(unreadable),
             // The records before a damaged one are good. The next page begins with the error.
             _ => Ok(()),
         }
@@ -214,12 +237,18 @@ impl PageBuilder {
 
     /// Whether it has gone through much of the log, and has not just picked a few records.
     pub fn is_long_scan(&self) -> bool {
-        self.scanned_bytes >= LONG_SCAN_BYTES && self.limits.records > 1
+        let is_look_up = matches!(self.query, Query::Keyed(_)) || self.limits.records == 1;
+        self.scanned_bytes() >= LONG_SCAN_BYTES && !is_look_up
+    }
+
+    fn scanned_bytes(&self) -> usize {
+        self.reader.read_bytes + self.worked_bytes
     }
 
     fn fill(&mut self, source: Source) -> Result<Filled, Unreadable> {
         match self.query.clone() {
             Query::Tagged(tags) => self.go_forward(&tags, source),
+            Query::Kafka { .. } => self.go_forward(&HashSet::new(), source),
             Query::Keyed(key) if source == Source::Disk => {
                 self.go_back(&key).map(|()| Filled::Complete)
             }
@@ -242,9 +271,9 @@ impl PageBuilder {
             for placement @ Placement { batch, .. } in &found {
                 self.cursor = self.cursor.max(batch.first).min(self.partition.end);
                 // A client may take an empty page of an unfiltered read for the end.
-                let may_end = !(tags.is_empty() && self.records.is_empty());
-                let has_done_enough = self.scanned_bytes > MAX_SCANNED_BYTES.get()
-                    || (self.scanned_bytes > 0 && self.is_late());
+                let may_end = !(tags.is_empty() && self.page.is_empty());
+                let has_done_enough = self.scanned_bytes() > MAX_SCANNED_BYTES.get()
+                    || (self.scanned_bytes() > 0 && self.is_late());
                 if self.is_full()
                     || self.cursor == self.partition.end
                     || (may_end && has_done_enough)
@@ -252,50 +281,96 @@ impl PageBuilder {
                 {
                     return Ok(Filled::Complete);
                 }
-                let is_new_entry = !self.entries.holds(batch.entry);
-                let body = match source {
+                let stored = match source {
                     Source::Cache => {
-                        self.store.storage.cached_entry(batch.entry).map(|entry| entry.body)
+                        self.reader.read_cached(&self.store, &self.partition, placement)
                     }
-                    Source::Disk => self.entries.read(&self.store, batch.entry)?,
+                    Source::Disk => self.reader.read(&self.store, &self.partition, placement)?,
                 };
-                let body = match body {
-                    Some(body) => body,
+                let stored = match stored {
+                    Some(stored) => stored,
                     None if source == Source::Cache => return Ok(Filled::NotCached),
                     None => break,
                 };
-                self.scanned_bytes += if is_new_entry { LOOKUP_BYTES + body.len() } else { 0 };
-                if source == Source::Cache && self.scanned_bytes > QUICK_SCAN_BYTES.get() {
+                let is_passed_on = self.may_pass_on(placement, &stored);
+                self.worked_bytes +=
+                    LOOKUP_BYTES + if is_passed_on { 0 } else { stored.bytes_to_open() };
+                if source == Source::Cache && self.scanned_bytes() > QUICK_SCAN_BYTES.get() {
                     return Ok(Filled::TooLong);
                 }
-                if !self.add_batch(tags, placement, &body)? {
+                let has_fitted = match is_passed_on {
+                    true => self.add_whole(*batch, stored.payload),
+                    false => self.add_records(tags, placement, &stored)?,
+                };
+                if !has_fitted {
                     return Ok(Filled::Complete);
                 }
+                self.cursor = batch.end();
             }
         }
         Ok(Filled::Complete)
     }
 
+    /// Whether the reader can be given the batch unopened. It drops the records before its offset itself.
+    fn may_pass_on(
+        &self,
+        Placement { batch, records_left, .. }: &Placement,
+        stored: &StoredBatch,
+    ) -> bool {
+        let (Query::Kafka { reads_zstd }, Some(summary)) = (&self.query, &stored.summary) else {
+            return false;
+        };
+        // Clients mishandle an answer that has no record for them.
+        let has_next_record = self.cursor == batch.first || *records_left == batch.records;
+        summary.is_kafka
+            && (*reads_zstd || summary.codec() != Codec::Zstd)
+            && has_next_record
+            && batch.first >= self.partition.first
+            && !stored.may_have_erased(&self.erased)
+    }
+
+    /// Returns whether the batch fitted.
+    fn add_whole(&mut self, batch: Batch, encoded: Bytes) -> bool {
+        // Records that follow need a batch of their own.
+        let fits = self.take_room(encoded.len() + kafka::HEADER_BYTES);
+        if fits {
+            self.page.batches.push(KafkaBatch { batch, encoded });
+        }
+        fits
+    }
+
     /// Adds a batch's wanted records from the cursor on. Returns whether they all fitted.
-    fn add_batch(
+    fn add_records(
         &mut self,
         tags: &HashSet<String>,
         placement: &Placement,
-        body: &Bytes,
+        stored: &StoredBatch,
     ) -> Result<bool, Unreadable> {
         let from = self.cursor;
-        let records = records_in(body, &self.partition, placement)?;
-        for (offset, record) in records.skip_while(|(offset, _)| *offset < from) {
+        let store = self.store.clone();
+        let open = stored.open(&store)?;
+        let may_be_erased = stored.may_have_erased(&self.erased);
+        let records_before = self.page.records.len();
+        let mut has_fitted = true;
+        for (offset, record) in open.records().skip_while(|(offset, _)| *offset < from) {
             self.cursor = offset;
             let has_tag = tags.is_empty()
                 || tags.contains(parse_record(placement.batch.entry, record, |_, _| ())?.tag);
-            let is_wanted = has_tag && !is_erased(&self.erased, placement, record)?;
-            if is_wanted && !self.add(self.stored(offset, body.slice_ref(record), placement)) {
-                return Ok(false);
+            let is_wanted =
+                has_tag && !(may_be_erased && is_erased(&self.erased, placement, record)?);
+            if is_wanted && !self.add(self.stored(offset, open.slice(record), placement)) {
+                has_fitted = false;
+                break;
             }
         }
-        self.cursor = placement.batch.end();
-        Ok(true)
+        let added = &mut self.page.records[records_before..];
+        // A few records must not keep all that was unpacked in memory.
+        if stored.bytes_to_open() > 0
+            && 2 * added.iter().map(|record| record.encoded.len()).sum::<usize>() < open.bytes()
+        {
+            added.iter_mut().for_each(StoredRecord::detach);
+        }
+        Ok(has_fitted)
     }
 
     /// The index knows only hashes, so each record is compared with the key.
@@ -310,12 +385,13 @@ impl PageBuilder {
             for offset in candidates {
                 if current.as_ref().is_none_or(|current| offset < current.placement.batch.first) {
                     // An empty page would mean that there are no more.
-                    let has_done_enough = (self.keyed_bytes >= MAX_KEYED_SCANNED_BYTES
+                    let has_done_enough = (self.scanned_bytes() >= MAX_KEYED_SCANNED_BYTES
                         || self.is_late())
-                        && !self.records.is_empty();
+                        && !self.page.is_empty();
                     if has_done_enough || self.is_abandoned() {
                         return Ok(());
                     }
+                    drop(current);
                     current = self.batch_at(offset)?;
                 }
                 // Retention has deleted this record, and so all before it.
@@ -326,7 +402,8 @@ impl PageBuilder {
                 };
                 if let Ok(slot) = records.binary_search_by_key(&offset, |(offset, _)| *offset) {
                     let (_, encoded) = &records[slot];
-                    let record = self.stored(offset, encoded.clone(), placement);
+                    let mut record = self.stored(offset, encoded.clone(), placement);
+                    record.detach();
                     let is_wanted = has_key(&record, placement.batch.entry, key)?
                         && !is_erased(&self.erased, placement, encoded)?;
                     if is_wanted && !self.add(record) {
@@ -349,13 +426,13 @@ impl PageBuilder {
                 let gap = Batch { first: offset, records: 0, timestamp_ms: 0, entry: LogIndex(0) };
                 return Ok(Some(CurrentBatch { placement: gap.into(), records: Vec::new() }));
             };
-            let Some(body) = self.entries.read(&self.store, placement.batch.entry)? else {
+            let Some(stored) = self.reader.read(&self.store, &self.partition, &placement)? else {
                 continue;
             };
-            self.keyed_bytes += LOOKUP_BYTES + body.len();
-            let records = records_in(&body, &self.partition, &placement)?;
+            self.worked_bytes += LOOKUP_BYTES + stored.bytes_to_open();
+            let open = stored.open(&self.store)?;
             let records =
-                records.map(|(offset, record)| (offset, body.slice_ref(record))).collect();
+                open.records().map(|(offset, record)| (offset, open.slice(record))).collect();
             return Ok(Some(CurrentBatch { placement, records }));
         }
     }
@@ -377,17 +454,23 @@ impl PageBuilder {
     }
 
     fn is_full(&self) -> bool {
-        self.records.len() == self.limits.records
+        self.page.records.len() + self.page.batches.len() == self.limits.records
     }
 
-    /// Returns whether the record fitted. The first one always does.
+    /// Returns whether the record fitted.
     fn add(&mut self, record: StoredRecord) -> bool {
-        let bytes = self.bytes + (self.size_of)(&record);
-        let fits = !self.is_full() && (bytes <= self.limits.bytes || self.records.is_empty());
+        let fits = self.take_room((self.size_of)(&record));
         if fits {
-            self.records.push(record);
-            self.bytes = bytes;
+            self.page.records.push(record);
         }
+        fits
+    }
+
+    /// Returns whether there was room for a record or a batch. For the first there always is.
+    fn take_room(&mut self, bytes: usize) -> bool {
+        let fits =
+            !self.is_full() && (self.bytes + bytes <= self.limits.bytes || self.page.is_empty());
+        self.bytes += if fits { bytes } else { 0 };
         fits
     }
 }

@@ -10,8 +10,13 @@ use raftlog_state::event_time::event_time;
 use tokio_util::sync::CancellationToken;
 
 use crate::Store;
-use crate::read::locate::{EntryReader, Unreadable, bytes_of, is_erased, records_in};
+use crate::read::batch::{BatchReader, bytes_of, counted_bytes_of};
+use crate::read::candidates::Candidates;
+use crate::read::locate::{Unreadable, is_erased};
 use crate::read::page::{Limits, PageBuilder, Query, Scan};
+
+/// With no more offsets, looking at each batch's header is quicker than asking the index for the erased keys.
+const FEW_OFFSETS: u64 = 10_000;
 
 #[derive(Clone, Copy, Default)]
 pub struct Amount {
@@ -30,6 +35,9 @@ impl std::ops::AddAssign for Amount {
 pub fn offset_at(store: &Store, partition: &Partition, time_ms: i64) -> Result<Offset, Unreadable> {
     let mut low = partition.first;
     let mut high = partition.end;
+    if partition.last_timestamp_ms() < time_ms {
+        return Ok(high);
+    }
     while low < high {
         let middle = Offset(low.0.midpoint(high.0));
         let found = store.locate_one(partition.id, middle)?;
@@ -140,7 +148,12 @@ pub fn measure(
     let log = store.log().view();
     drop(state);
     let mut amount = Amount::default();
-    let mut entries = EntryReader::default();
+    let mut reader = BatchReader::default();
+    let is_worth_a_look_up =
+        !erased.is_empty() && offsets.end.0.saturating_sub(offsets.start.0) > FEW_OFFSETS;
+    let hashes = is_worth_a_look_up.then(|| erased.index_hashes()).flatten();
+    let candidates =
+        hashes.map(|hashes| Candidates::of(store, partition.id, &hashes)).transpose()?;
     // The walk begins again where a trim or a purge has cut it short.
     loop {
         let Some(first) = store.state().topics.get(partition.id).map(|now| now.first) else {
@@ -154,15 +167,21 @@ pub fn measure(
                 return Ok(false);
             }
             let mut records = placement.records_left.into();
-            if !erased.is_empty() || batch.first < offsets.start || batch.end() > offsets.end {
-                let Some(body) = entries.read(store, batch.entry)? else {
+            let is_cut = batch.first < offsets.start || batch.end() > offsets.end;
+            let may_be_erased =
+                !erased.is_empty() && candidates.as_ref().is_none_or(|erased| erased.touch(batch));
+            if is_cut || may_be_erased {
+                let Some(stored) = reader.read(store, partition, placement)? else {
                     was_purged = true;
                     return Ok(false);
                 };
-                records = 0;
-                let all = records_in(&body, partition, placement)?;
-                for (_, record) in all.filter(|(offset, _)| offsets.contains(offset)) {
-                    records += u64::from(!is_erased(&erased, placement, record)?);
+                if is_cut || stored.may_have_erased(&erased) {
+                    records = 0;
+                    for (_, record) in
+                        stored.open(store)?.records().filter(|(offset, _)| offsets.contains(offset))
+                    {
+                        records += u64::from(!is_erased(&erased, placement, record)?);
+                    }
                 }
             }
             let bytes = bytes_of(store, &log, partition, placement)? * records
@@ -176,6 +195,24 @@ pub fn measure(
         }
     }
     Ok(amount)
+}
+
+/// What the batches from an offset on take, as Kafka counts them, and the offset after them. It stops once they
+/// take `enough_bytes`. No batch is read.
+pub fn bytes_from(
+    store: &Store,
+    partition: &Partition,
+    mut from: Offset,
+    enough_bytes: u64,
+) -> Result<(u64, Offset), Unreadable> {
+    let log = store.log().view();
+    let mut bytes = 0;
+    store.walk(partition.id, from, |placement| {
+        bytes += counted_bytes_of(store, &log, partition, placement)?;
+        from = placement.batch.end();
+        Ok(bytes < enough_bytes && from < partition.end)
+    })?;
+    Ok((bytes, from))
 }
 
 /// About what a partition holds, from looking at no more than `batches` of it. Erased records count.

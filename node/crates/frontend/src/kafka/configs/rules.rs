@@ -2,13 +2,14 @@
 
 use std::ops::RangeInclusive;
 
-use raftlog_broker::types::Topic;
+use raftlog_broker::types::{Codec, Topic};
 use raftlog_proto::limits;
 
 use crate::kafka::Call;
+use crate::kafka::codes::{Code, KafkaError};
 use crate::kafka::configs::table::{
-    COMPRESSION_TYPE, LOG_APPEND_TIME, MIN_INSYNC_REPLICAS, TIMESTAMP_AFTER_MAX_MS,
-    TIMESTAMP_BEFORE_MAX_MS, TIMESTAMP_DIFFERENCE_MAX_MS, TIMESTAMP_TYPE, UNCOMPRESSED,
+    LOG_APPEND_TIME, MIN_INSYNC_REPLICAS, TIMESTAMP_AFTER_MAX_MS, TIMESTAMP_BEFORE_MAX_MS,
+    TIMESTAMP_DIFFERENCE_MAX_MS, TIMESTAMP_TYPE,
 };
 use crate::kafka::configs::v2;
 use crate::kafka::configs::values::retention_of;
@@ -16,8 +17,8 @@ use crate::kafka::configs::values::retention_of;
 pub struct Rules {
     /// For a batch as it was sent, with its header.
     pub max_bytes: usize,
-    /// `max_bytes` also holds for the batch once it is unpacked.
-    pub measures_unpacked: bool,
+    /// The codec that batches are stored in, whichever they come in. `max_bytes` holds for the result too.
+    pub codec: Option<Codec>,
     pub needs_keys: bool,
     /// Records lose their event times.
     pub uses_append_time: bool,
@@ -31,7 +32,7 @@ impl Default for Rules {
     fn default() -> Self {
         Self {
             max_bytes: limits::BATCH_BYTES,
-            measures_unpacked: false,
+            codec: None,
             needs_keys: false,
             uses_append_time: false,
             times_ms: i64::MIN..=i64::MAX,
@@ -55,11 +56,26 @@ impl Rules {
         let max_bytes = topic.settings.max_batch_bytes.map_or(usize::MAX, |bytes| bytes as usize);
         Self {
             max_bytes: max_bytes.min(limits::BATCH_BYTES),
-            measures_unpacked: value(topic, COMPRESSION_TYPE) == Some(UNCOMPRESSED),
+            codec: topic.settings.fixed_codec(),
             needs_keys: topic.is_compacted() && !v2::is_active(call),
             uses_append_time: uses_append_time(topic),
             times_ms: earliest_ms..=latest_ms,
             min_replicas: number(MIN_INSYNC_REPLICAS).unwrap_or(1) as usize,
+        }
+    }
+
+    #[inline]
+    pub fn check_record(&self, has_key: bool, time_ms: Option<i64>) -> Result<(), KafkaError> {
+        if self.needs_keys && !has_key {
+            let message = "a record of a compacted topic must have a key";
+            return Err(KafkaError::new(Code::InvalidRecord, message));
+        }
+        match time_ms {
+            Some(time_ms) if !self.uses_append_time && !self.times_ms.contains(&time_ms) => {
+                let message = format!("the timestamp {time_ms} is not in {:?}", self.times_ms);
+                Err(KafkaError::new(Code::InvalidTimestamp, message))
+            }
+            _ => Ok(()),
         }
     }
 }

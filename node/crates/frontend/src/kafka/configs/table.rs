@@ -16,9 +16,10 @@ pub const TIMESTAMP_DIFFERENCE_MAX_MS: &str = "message.timestamp.difference.max.
 pub const TIMESTAMP_TYPE: &str = "message.timestamp.type";
 
 pub const LOG_APPEND_TIME: &str = "LogAppendTime";
-pub const UNCOMPRESSED: &str = "uncompressed";
+const PRODUCERS_CODEC: &str = "producer";
 const LARGEST_LONG: &str = "9223372036854775807";
-const CODECS: &[&str] = &[UNCOMPRESSED, "producer", "gzip", "snappy", "lz4", "zstd"];
+/// The first are in the order of the codecs' numbers.
+pub const CODECS: &[&str] = &["uncompressed", "gzip", "snappy", "lz4", "zstd", PRODUCERS_CODEC];
 
 #[derive(Clone, Copy)]
 enum Kind {
@@ -56,7 +57,7 @@ pub const SETTINGS: &[Setting] = &[
     setting(CLEANUP_POLICY, Kind::Policies, "delete"),
     setting("compression.gzip.level", Kind::GzipLevel, "-1"),
     setting("compression.lz4.level", Kind::Integer(1, 17), "9"),
-    setting(COMPRESSION_TYPE, Kind::OneOf(CODECS), UNCOMPRESSED),
+    setting(COMPRESSION_TYPE, Kind::OneOf(CODECS), PRODUCERS_CODEC),
     setting("compression.zstd.level", Kind::Integer(-131_072, 22), "3"),
     setting(DELETE_RETENTION_MS, long_from(0), "86400000"),
     setting("file.delete.delay.ms", long_from(0), "60000"),

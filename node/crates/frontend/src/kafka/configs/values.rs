@@ -3,18 +3,21 @@
 //! In Kafka, `retention.*` has an effect only if `cleanup.policy` has `delete`, and `delete.retention.ms`
 //! only if it has `compact`. The settings alone would lose a value that has no effect for now, so a topic keeps
 //! the values too. When another protocol changes the topic's retention, those four values follow from the
-//! settings instead.
+//! settings instead. The same goes for the codec.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use raftlog_broker::DEFAULT_KEEP_TOMBSTONES_MS;
-use raftlog_broker::types::{KafkaSettings, MIN_RETAINED_BYTES, TopicConfigs, TopicSettings};
+use raftlog_broker::types::{
+    Codec, KafkaSettings, MIN_RETAINED_BYTES, TopicConfigs, TopicSettings,
+};
 
 use crate::kafka::codes::{Code, KafkaError};
 use crate::kafka::configs::table::{
-    CLEANUP_POLICY, DELETE_RETENTION_MS, MAX_COMPACTION_LAG_MS, MAX_MESSAGE_BYTES,
-    MIN_COMPACTION_LAG_MS, REMOTE_STORAGE_ENABLE, RETENTION_BYTES, RETENTION_MS, Setting, items,
+    CLEANUP_POLICY, CODECS, COMPRESSION_TYPE, DELETE_RETENTION_MS, MAX_COMPACTION_LAG_MS,
+    MAX_MESSAGE_BYTES, MIN_COMPACTION_LAG_MS, REMOTE_STORAGE_ENABLE, RETENTION_BYTES, RETENTION_MS,
+    Setting, items,
 };
 
 pub const NO_LIMIT: i64 = -1;
@@ -69,7 +72,21 @@ impl Values {
                 values.extend(value.map(|value| (name.to_owned(), value)));
             }
         }
-        Self(values)
+        let mut values = Self(values);
+        if values.codec() != settings.fixed_codec() {
+            values.0.remove(COMPRESSION_TYPE);
+            let name_of = |codec| CODECS[codec as usize].to_owned();
+            values.0.extend(
+                settings.fixed_codec().map(|codec| (COMPRESSION_TYPE.to_owned(), name_of(codec))),
+            );
+        }
+        values
+    }
+
+    fn codec(&self) -> Option<Codec> {
+        Codec::ALL
+            .into_iter()
+            .find(|&codec| self.get(COMPRESSION_TYPE) == Some(CODECS[codec as usize]))
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
@@ -166,6 +183,7 @@ impl Values {
             inherits_max_size: has_own_retention && inherits_max_size,
             min_compaction_lag_ms: self.number(MIN_COMPACTION_LAG_MS).filter(|&lag_ms| lag_ms > 0),
             max_batch_bytes: self.number(MAX_MESSAGE_BYTES),
+            codec: self.codec().map(Into::into),
             ..*before
         }
     }
@@ -280,6 +298,20 @@ mod tests {
         let replacement = edits("retention.bytes=100000 segment.ms=5");
         let values = Values::default().edited(&replacement).unwrap();
         assert_eq!(values.to_settings(&old, &replacement), old);
+    }
+
+    #[test]
+    fn the_codec_is_described_as_it_was_last_set_by_any_protocol() {
+        let values = Values::default().edited(&edits("compression.type=gzip")).unwrap();
+        let settings = values.to_settings(&TopicSettings::default(), &[]);
+        assert_eq!(settings.fixed_codec(), Some(Codec::Gzip));
+        let configs = values.into_configs();
+        for (codec, expected) in
+            [(Some(Codec::Gzip), Some("gzip")), (Some(Codec::Zstd), Some("zstd")), (None, None)]
+        {
+            let settings = TopicSettings { codec: codec.map(Into::into), ..settings };
+            assert_eq!(Values::of(&settings, Some(&configs)).get(COMPRESSION_TYPE), expected);
+        }
     }
 
     #[test]

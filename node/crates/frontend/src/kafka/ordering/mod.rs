@@ -21,8 +21,8 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
-use raftlog_broker::types::{BatchWriter, Partition, ProducerView, Refusal, kafka_producer_name};
-use raftlog_broker::{Answers, Appended, Broker, Submitter, TopicPartition};
+use raftlog_broker::types::{Partition, ProducerView, Refusal, kafka_producer_name};
+use raftlog_broker::{Answers, Appended, Broker, KafkaPayload, Submitter, TopicPartition};
 use raftlog_core::PartitionId;
 use raftlog_proto::Reason;
 use raftlog_runtime::auth::Caller;
@@ -159,7 +159,7 @@ impl Pipeline {
         named: &TopicPartition,
         partition: &Partition,
         producer: Option<EpochProducer>,
-        records: BatchWriter,
+        payload: KafkaPayload,
     ) -> Result<Answer, Error> {
         let mut to_successors = self.follow_first_batch(named, producer).await?;
         let (to_client, answered) = oneshot::channel();
@@ -172,7 +172,7 @@ impl Pipeline {
         let submitted = async {
             let appender = &self.broker.appender;
             let batch =
-                appender.validate_converted(caller, &self.quota, partition, view, records).await?;
+                appender.validate_kafka(caller, &self.quota, partition, view, payload).await?;
             let in_flight = || InFlight {
                 partition: partition.id,
                 producer,

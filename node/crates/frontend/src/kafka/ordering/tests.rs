@@ -1,11 +1,13 @@
 //! The rule of first batches, on a node in memory.
 
+use bytes::Bytes;
 use raftlog_broker::test_support::TOPIC;
 use raftlog_broker::types::kafka_producer_id;
 use raftlog_core::Offset;
 use raftlog_runtime::net::MemoryPool;
 
 use super::*;
+use crate::kafka::tests::{batch_of, checked};
 
 const EPOCH: u32 = 0;
 
@@ -38,10 +40,9 @@ impl Connection {
     async fn submit(&mut self, epoch: u32, sequence: u32) -> Result<Answer, Error> {
         let caller = Caller::Anonymous;
         let partition = self.broker.appender.appendable(&caller, &named()).await?;
-        let mut records = BatchWriter::with_capacity(0);
-        records.record(b"", b"value")?;
+        let payload = checked(batch_of([Bytes::new()])).unwrap();
         let producer = self.producer(epoch, sequence);
-        self.pipeline.submit(&caller, &named(), &partition, producer, records).await
+        self.pipeline.submit(&caller, &named(), &partition, producer, payload).await
     }
 
     async fn append(&mut self, epoch: u32, sequence: u32) -> Result<Option<Offset>, Error> {

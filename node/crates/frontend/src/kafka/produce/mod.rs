@@ -2,7 +2,8 @@
 //!
 //! One node leads every partition, so a request can hold a batch for each of them, up to 100 MiB. The request
 //! is never in memory whole. It is read a *window* of about 1 MiB at a time, and each window's batches are
-//! converted and submitted before the next window is read. Only a fixed number of requests have a *turn* to do
+//! checked and submitted before the next window is read. Those that are submitted together share an entry.
+//! Only a fixed number of requests have a *turn* to do
 //! that, and the others wait in their sockets. So memory stays bounded however many producers send at once.
 //!
 //! This file is the first half, which ends when every batch has its place in the log's order or has been
@@ -16,10 +17,11 @@ use std::time::Duration;
 
 use answer::{Accepted, Submitted};
 use bytes::{Buf, Bytes};
-use raftlog_broker::TopicPartition;
-use raftlog_broker::types::{BatchWriter, Partition};
+use raftlog_broker::types::Partition;
+use raftlog_broker::types::kafka_batch::HEADER_BYTES;
+use raftlog_broker::{KafkaPayload, TopicPartition};
 use raftlog_proto::{Reason, limits};
-use raftlog_runtime::budgets::Permit;
+use raftlog_runtime::budgets::{Permit, UnpackBudget};
 use raftlog_runtime::error::Error;
 use raftlog_runtime::net::Charge;
 use tokio::time::timeout;
@@ -30,7 +32,7 @@ use crate::kafka::codes::{Code, Context, KafkaError};
 use crate::kafka::configs::Rules;
 use crate::kafka::frame::Frame;
 use crate::kafka::ordering::{EpochProducer, Pipeline};
-use crate::kafka::records::{HEADER_BYTES, Incoming};
+use crate::kafka::records::Incoming;
 use crate::kafka::topics::check_not_internal;
 use crate::kafka::wire::{
     CUT_SHORT, ITEM_BYTES, MAX_ITEMS, Malformed, Reader, TOO_MANY_ITEMS, text_of,
@@ -40,7 +42,7 @@ use crate::kafka::wire::{
 const WINDOW_BYTES: usize = 1 << 20;
 /// A sender that takes longer over a window loses its turn.
 const WINDOW_TIMEOUT: Duration = Duration::from_millis(250);
-/// Batches are submitted once so many have been read, or so much has been unpacked and built.
+/// Batches are submitted once so many have been read, or so much has been unpacked and checked.
 const MAX_WAITING_BATCHES: usize = 1024;
 const MAX_WORK_BYTES: usize = 2 << 20;
 /// Values of `acks`.
@@ -236,38 +238,42 @@ impl RequestReader<'_, '_> {
         error
     }
 
-    /// A small request with no compression is converted on this thread, and any other on a blocking thread.
+    /// A small request with no compression is checked on this thread, and any other on a blocking thread.
     async fn submit_waiting(&mut self) {
-        let is_compressed = |batch: &Batch<Incoming>| {
-            batch.content.as_ref().is_ok_and(|(incoming, ..)| incoming.is_compressed())
+        let needs_a_codec = |batch: &Batch<Incoming>| {
+            batch.content.as_ref().is_ok_and(|(incoming, _, rules)| incoming.needs_a_codec(rules))
         };
         let is_quick =
-            self.frame.length() <= WINDOW_BYTES && !self.waiting.iter().any(is_compressed);
+            self.frame.length() <= WINDOW_BYTES && !self.waiting.iter().any(needs_a_codec);
+        let broker = &self.call.broker;
         while !self.waiting.is_empty() {
             let _turn = if is_quick { None } else { Some(self.pipeline.turn_to_convert().await) };
             let waiting = std::mem::take(&mut self.waiting);
-            let (converted, rest) = if is_quick {
-                convert_some(waiting)
-            } else {
-                self.call.broker.budgets().work.spawn_cpu(|| convert_some(waiting)).await
-            };
+            let unpacking = broker.budgets().unpacking.clone();
+            let check = move || check_some(waiting, &unpacking);
+            let (checked, rest) =
+                if is_quick { check() } else { broker.budgets().work.spawn_cpu(check).await };
             self.waiting = rest;
-            let bytes_of = |batch: &Batch<BatchWriter>| {
-                batch.content.as_ref().map_or(0, |(records, ..)| records.bytes())
-            };
-            let mut charge = self.call.meter.charge(converted.iter().map(bytes_of).sum());
-            for batch in converted {
-                let bytes = bytes_of(&batch);
-                let outcome = self.submit(batch).await;
-                self.outcomes.push(outcome);
-                charge.shrink(bytes);
-            }
+            broker.appender.in_one_burst(self.submit_all(checked)).await;
         }
     }
 
-    async fn submit(&mut self, batch: Batch<BatchWriter>) -> Result<Accepted, KafkaError> {
+    async fn submit_all(&mut self, batches: Vec<Batch<KafkaPayload>>) {
+        let bytes_of = |batch: &Batch<KafkaPayload>| {
+            batch.content.as_ref().map_or(0, |(payload, ..)| payload.bytes.len())
+        };
+        let mut charge = self.call.meter.charge(batches.iter().map(bytes_of).sum());
+        for batch in batches {
+            let bytes = bytes_of(&batch);
+            let outcome = self.submit(batch).await;
+            self.outcomes.push(outcome);
+            charge.shrink(bytes);
+        }
+    }
+
+    async fn submit(&mut self, batch: Batch<KafkaPayload>) -> Result<Accepted, KafkaError> {
         let Batch { named, producer, content } = batch;
-        let (records, partition, rules) = match self.outage.clone().map_or(content, Err) {
+        let (payload, partition, rules) = match self.outage.clone().map_or(content, Err) {
             Ok(content) => content,
             Err(error) => {
                 if error.code.has_batch_sent_again() {
@@ -277,7 +283,7 @@ impl RequestReader<'_, '_> {
             }
         };
         let caller = &self.call.caller;
-        let answer = self.pipeline.submit(caller, &named, &partition, producer, records).await;
+        let answer = self.pipeline.submit(caller, &named, &partition, producer, payload).await;
         Ok(Accepted {
             answer: answer.map_err(|error| self.fail(error))?,
             partition_start: partition.first,
@@ -287,19 +293,20 @@ impl RequestReader<'_, '_> {
     }
 }
 
-/// Converts batches from the front until [`MAX_WORK_BYTES`] is reached. Returns those, and the batches left.
-fn convert_some(
+/// Checks batches from the front until [`MAX_WORK_BYTES`] is reached. Returns those, and the batches left.
+fn check_some(
     mut batches: VecDeque<Batch<Incoming>>,
-) -> (Vec<Batch<BatchWriter>>, VecDeque<Batch<Incoming>>) {
-    let mut converted = Vec::new();
+    unpacking: &UnpackBudget,
+) -> (Vec<Batch<KafkaPayload>>, VecDeque<Batch<Incoming>>) {
+    let mut checked = Vec::new();
     let mut work_bytes = 0;
     while work_bytes < MAX_WORK_BYTES
         && let Some(Batch { named, producer, content }) = batches.pop_front()
     {
         let content = content.and_then(|(incoming, partition, rules)| {
-            Ok((incoming.convert(&rules, &mut work_bytes)?, partition, rules))
+            Ok((incoming.check(&rules, unpacking, &mut work_bytes)?, partition, rules))
         });
-        converted.push(Batch { named, producer, content });
+        checked.push(Batch { named, producer, content });
     }
-    (converted, batches)
+    (checked, batches)
 }

@@ -1,44 +1,49 @@
-//! Checks a producer's batch, and converts it to the log's records.
+//! Checks a producer's batch. No other node, and no Kafka consumer's fetch, opens it again.
 //!
-//! That takes two steps. Reading the header is cheap, and tells whose batch it is. Converting may unpack
+//! That takes two steps. Reading the header is cheap, and tells whose batch it is. Checking the records may unpack
 //! megabytes, and so may have to wait for a turn on another thread.
 
-use bytes::{Buf, Bytes};
-use prost::encoding::decode_varint;
-use raftlog_broker::types::{BatchWriter, TIME_HEADER};
-use raftlog_proto::{TOMBSTONE_HEADER, limits};
+use std::borrow::Cow;
+
+use bytes::Bytes;
+use raftlog_broker::KafkaPayload;
+use raftlog_broker::types::kafka_batch::{
+    ABSENT, APPEND_TIME_BIT, HEADER_BYTES, Header, MAGIC, MAGIC_POSITION, Record,
+    has_valid_checksum, malformed,
+};
+use raftlog_broker::types::{
+    BatchProducer, Codec, MAX_KEY_BYTES, Payload, PayloadSummary, Summary, record_field_bytes,
+};
+use raftlog_proto::limits;
+use raftlog_runtime::budgets::UnpackBudget;
 
 use crate::kafka::codes::{Code, KafkaError};
-use crate::kafka::compression::Codec;
 use crate::kafka::configs::Rules;
 use crate::kafka::ordering::EpochProducer;
-use crate::kafka::records::{
-    AFTER_LENGTH, CODEC_BITS, EMPTY_KEY_HEADER, HEADER_BYTES, MAGIC, MAGIC_POSITION, NO_TIME,
-    NULL_PREFIX, RECORD_GROWTH_BYTES, TRANSACTION_BITS, checksum_of,
-};
-use crate::kafka::wire::Malformed;
-use crate::system_headers::{SYSTEM_PREFIX, USER_PREFIX};
 
-/// No record of Kafka's is shorter.
-const MIN_RECORD_BYTES: usize = 7;
-
-impl From<Malformed> for KafkaError {
-    fn from(malformed: Malformed) -> Self {
-        Self::new(Code::InvalidRecord, format!("the batch is malformed: {malformed}"))
-    }
-}
+/// The bits for a transaction's records, and for its end.
+const TRANSACTION_BITS: i16 = 0x30;
+/// A batch does not say what it unpacks to. Memory is first reserved for so many times its size.
+const LIKELY_RATIO: usize = 20;
+const MIN_GUESS_BYTES: usize = 64 << 10;
 
 /// One batch of a produce request, with only its header read.
 pub struct Incoming {
     bytes: Bytes,
     /// The batch's length as it was sent. `bytes` may be shorter.
     length: usize,
-    checksum: u32,
-    attributes: i16,
-    last_offset_delta: i32,
-    base_time_ms: i64,
+    header: Header,
     pub producer: Option<EpochProducer>,
-    count: i32,
+}
+
+/// What going through a batch's records has found.
+struct CheckedRecords {
+    /// The header that the batch is stored with.
+    header: Header,
+    summary: PayloadSummary,
+    sums: BatchProducer,
+    /// The records' offsets count up from zero, as all but some very old clients have them.
+    has_regular_offsets: bool,
 }
 
 impl Incoming {
@@ -48,158 +53,153 @@ impl Incoming {
             let message = "only record format 2 is served, which clients have since Kafka 0.11";
             return Err(KafkaError::new(Code::UnsupportedForMessageFormat, message));
         }
-        let mut header = bytes.get(..HEADER_BYTES).ok_or(Malformed("it has no header"))?;
-        let _base_offset = header.get_i64();
-        let rest_length = header.get_u32() as usize;
-        let _leader_epoch = header.get_i32();
-        let _magic = header.get_i8();
-        let checksum = header.get_u32();
-        let attributes = header.get_i16();
-        let last_offset_delta = header.get_i32();
-        let base_time_ms = header.get_i64();
-        let _latest_ms = header.get_i64();
-        let id = header.get_i64();
-        let epoch = header.get_i16();
-        let sequence = header.get_i32();
-        let count = header.get_i32();
-        if AFTER_LENGTH + rest_length != length {
-            return Err(Malformed("a partition's records must be exactly one batch").into());
+        let (header, claimed_length) = Header::parse(&bytes)?;
+        if claimed_length != length {
+            return Err(malformed("a partition's records must be exactly one batch").into());
         }
-        let producer = match (u64::try_from(id), u32::try_from(epoch), u32::try_from(sequence)) {
-            (Ok(id), Ok(epoch), Ok(sequence)) => Some(EpochProducer { id, epoch, sequence }),
-            (Ok(_), ..) => {
-                return Err(Malformed("it has a producer, and no epoch or sequence").into());
-            }
-            (Err(_), ..) => None,
+        let Header { producer_id, producer_epoch, base_sequence, .. } = header;
+        let producer =
+            match (producer_id.try_into(), producer_epoch.try_into(), base_sequence.try_into()) {
+                (Ok(id), Ok(epoch), Ok(sequence)) => Some(EpochProducer { id, epoch, sequence }),
+                (Ok(_), ..) => {
+                    return Err(malformed("it has a producer, and no epoch or sequence").into());
+                }
+                (Err(_), ..) => None,
+            };
+        Ok(Self { bytes, length, header, producer })
+    }
+
+    /// Whether checking the batch unpacks or packs it, and so may block.
+    pub fn needs_a_codec(&self, rules: &Rules) -> bool {
+        self.header.codec() != Some(Codec::None)
+            || rules.codec.is_some_and(|codec| codec != Codec::None)
+    }
+
+    /// Adds the bytes that were unpacked or gone through to `work_bytes`, even if the batch is then refused.
+    pub fn check(
+        &self,
+        rules: &Rules,
+        unpacking: &UnpackBudget,
+        work_bytes: &mut usize,
+    ) -> Result<KafkaPayload, KafkaError> {
+        let codec = self.check_header(rules)?;
+        let packed = &self.bytes[HEADER_BYTES..];
+        // The records may be renumbered, and then packed anew.
+        let reserve_for = |unpacked_bytes: usize| {
+            unpacking.reserve(3 * unpacked_bytes + codec.setup_bytes(packed))
         };
-        Ok(Self {
-            bytes,
-            length,
-            checksum,
-            attributes,
-            last_offset_delta,
-            base_time_ms,
-            producer,
-            count,
+        if codec == Codec::None {
+            let _memory = self.needs_a_codec(rules).then(|| reserve_for(packed.len()));
+            *work_bytes += packed.len();
+            return self.to_payload(rules, codec, packed);
+        }
+        let guess = (LIKELY_RATIO * packed.len()).clamp(MIN_GUESS_BYTES, limits::BATCH_BYTES);
+        let retry = (guess < limits::BATCH_BYTES).then_some(limits::BATCH_BYTES);
+        for limit in std::iter::once(guess).chain(retry) {
+            let _memory = reserve_for(limit);
+            let unpacked = codec.unpack(packed, limit);
+            let unpacked_bytes =
+                if let Ok(Some(records)) = &unpacked { records.len() } else { limit };
+            *work_bytes += codec.setup_bytes(packed) + unpacked_bytes;
+            if let Some(records) = unpacked.map_err(|_| malformed("it does not unpack"))? {
+                return self.to_payload(rules, codec, &records);
+            }
+        }
+        Err(KafkaError::new(Code::MessageTooLarge, "the batch unpacks to more than 8 MiB"))
+    }
+
+    fn check_header(&self, rules: &Rules) -> Result<Codec, KafkaError> {
+        let Header { attributes, record_count, last_offset_delta, .. } = self.header;
+        limits::check_size("batch", self.length, rules.max_bytes, "bytes")?;
+        if !has_valid_checksum(&self.bytes) {
+            return Err(KafkaError::new(Code::CorruptMessage, "the batch fails its checksum"));
+        } else if attributes & TRANSACTION_BITS != 0 {
+            return Err(KafkaError::no_transactions());
+        } else if record_count <= 0 || last_offset_delta != record_count - 1 {
+            return Err(malformed("its count of records is not that of its offsets").into());
+        }
+        self.header.codec().ok_or_else(|| {
+            KafkaError::new(Code::UnsupportedCompressionType, "the codec is unknown")
         })
     }
 
-    pub fn is_compressed(&self) -> bool {
-        self.attributes & CODEC_BITS != 0
-    }
-
-    /// Adds the bytes that were unpacked or built to `work_bytes`, even if the batch is then refused.
-    pub fn convert(
+    /// `records` are the batch's, unpacked. The batch is packed anew only if it cannot be stored as it is.
+    fn to_payload(
         &self,
         rules: &Rules,
-        work_bytes: &mut usize,
-    ) -> Result<BatchWriter, KafkaError> {
-        limits::check_size("batch", self.length, rules.max_bytes, "bytes")?;
-        if checksum_of(&self.bytes) != self.checksum {
-            return Err(KafkaError::new(Code::CorruptMessage, "the batch fails its checksum"));
-        } else if self.attributes & TRANSACTION_BITS != 0 {
-            return Err(KafkaError::no_transactions());
-        } else if self.count <= 0 || self.last_offset_delta != self.count - 1 {
-            return Err(Malformed("its count of records is not that of its offsets").into());
+        codec: Codec,
+        records: &[u8],
+    ) -> Result<KafkaPayload, KafkaError> {
+        let CheckedRecords { header, summary, sums, has_regular_offsets } =
+            self.check_records(rules, codec, records)?;
+        let stored_codec = rules.codec.unwrap_or(codec);
+        if stored_codec == codec
+            && has_regular_offsets
+            && codec.is_read_by_all_clients(&self.bytes[HEADER_BYTES..])
+        {
+            let summary =
+                Payload::of_kafka_batch(self.bytes[..].into(), codec, records.len(), summary)
+                    .summary;
+            return Ok(KafkaPayload { bytes: self.with_header(header), summary, sums });
         }
-        let mut records = &self.bytes[HEADER_BYTES..];
-        let unpacked;
-        if self.is_compressed() {
-            unpacked = self.unpack(records, rules, work_bytes)?;
-            records = &unpacked;
-        }
-        let count = (self.count as usize).min(records.len() / MIN_RECORD_BYTES);
-        let mut writer = BatchWriter::with_capacity(records.len() + count * RECORD_GROWTH_BYTES);
-        let converted =
-            (0..self.count).try_for_each(|_| self.convert_record(rules, &mut records, &mut writer));
-        *work_bytes += writer.bytes();
-        converted?;
-        if records.is_empty() {
-            Ok(writer)
-        } else {
-            Err(Malformed("it has more records than it says").into())
-        }
+        let records =
+            if has_regular_offsets { Cow::Borrowed(records) } else { renumbered(records)?.into() };
+        let Payload { summary, bytes } =
+            Payload::of_kafka_records(header, &records, stored_codec, summary);
+        limits::check_size("batch", bytes.len(), rules.max_bytes, "bytes in its topic's codec")?;
+        Ok(KafkaPayload { bytes: bytes.into_owned().into(), summary, sums })
     }
 
-    fn unpack(
-        &self,
-        packed: &[u8],
-        rules: &Rules,
-        work_bytes: &mut usize,
-    ) -> Result<Vec<u8>, KafkaError> {
-        let Some(codec) = Codec::ALL.get((self.attributes & CODEC_BITS) as usize - 1) else {
-            return Err(KafkaError::new(Code::UnsupportedCompressionType, "the codec is unknown"));
-        };
-        let mut unpacked = Vec::new();
-        let has_fitted = codec.unpack(packed, limits::BATCH_BYTES, &mut unpacked);
-        *work_bytes += codec.setup_bytes(packed) + unpacked.len();
-        if !has_fitted.map_err(|_| Malformed("it does not unpack"))? {
-            let message = "the batch unpacks to more than 8 MiB";
-            return Err(KafkaError::new(Code::MessageTooLarge, message));
+    fn with_header(&self, header: Header) -> Bytes {
+        if header == self.header {
+            return self.bytes.clone();
         }
-        if rules.measures_unpacked {
-            let length = HEADER_BYTES + unpacked.len();
-            limits::check_size("batch", length, rules.max_bytes, "bytes once unpacked")?;
-        }
-        Ok(unpacked)
+        let mut batch = self.bytes.to_vec();
+        header.write(&mut batch);
+        batch.into()
     }
 
-    /// Takes the next record off `records`.
-    fn convert_record(
+    fn check_records(
         &self,
         rules: &Rules,
-        records: &mut &[u8],
-        writer: &mut BatchWriter,
-    ) -> Result<(), KafkaError> {
-        let record = &mut take_nullable(records)?.unwrap_or_default();
-        let _attributes = record.try_get_i8().map_err(Malformed::from)?;
-        let time_ms = self.base_time_ms.wrapping_add(take_varint(record)?);
-        let _offset_delta = take_varint(record)?;
-        let key = take_nullable(record)?;
-        let value = take_nullable(record)?;
-        let header_count =
-            u32::try_from(take_varint(record)?).map_err(|_| Malformed("a count is negative"))?;
-        for _ in 0..header_count {
-            let name = take_nullable(record)?.and_then(|name| str::from_utf8(name).ok());
-            let name = name.ok_or(Malformed("a header's name is not UTF-8"))?;
-            match take_nullable(record)? {
-                None => writer.header(NULL_PREFIX, name, b"")?,
-                Some(value) if name.starts_with(SYSTEM_PREFIX) => {
-                    writer.header(USER_PREFIX, name, value)?
-                }
-                Some(value) => writer.header("", name, value)?,
-            }
+        codec: Codec,
+        mut records: &[u8],
+    ) -> Result<CheckedRecords, KafkaError> {
+        let time_bit = if rules.uses_append_time { APPEND_TIME_BIT } else { 0 };
+        let mut header =
+            Header { attributes: codec as i16 | time_bit, latest_time_ms: i64::MIN, ..self.header };
+        let mut summary = Summary::new(self.producer.is_some());
+        let mut has_regular_offsets = true;
+        let mut converted = Vec::new();
+        let mut converted_bytes = 0;
+        for offset_delta in 0..header.record_count {
+            let record = Record::take(&mut records)?;
+            let has_key = record.convert(&header, &mut converted)?;
+            let time_ms = record.time_ms(&header);
+            rules.check_record(has_key, Some(time_ms).filter(|&time_ms| time_ms != ABSENT))?;
+            summary.add(&converted)?.check(MAX_KEY_BYTES)?;
+            converted_bytes += record_field_bytes(converted.len());
+            limits::check_size("batch", converted_bytes, limits::BATCH_BYTES, "bytes")?;
+            has_regular_offsets &= record.offset_delta == offset_delta;
+            header.latest_time_ms = header.latest_time_ms.max(time_ms);
         }
-        if !record.is_empty() {
-            return Err(Malformed("a record is longer than its fields").into());
+        if !records.is_empty() {
+            return Err(malformed("it has more records than it says").into());
         }
-        if rules.needs_keys && key.is_none() {
-            let message = "a record of a compacted topic must have a key";
-            return Err(KafkaError::new(Code::InvalidRecord, message));
-        }
-        if !rules.uses_append_time {
-            if time_ms != NO_TIME && !rules.times_ms.contains(&time_ms) {
-                let message = format!("the timestamp {time_ms} is not in {:?}", rules.times_ms);
-                return Err(KafkaError::new(Code::InvalidTimestamp, message));
-            }
-            writer.header("", TIME_HEADER, itoa::Buffer::new().format(time_ms).as_bytes())?;
-        }
-        if key.is_some_and(<[u8]>::is_empty) {
-            writer.header("", EMPTY_KEY_HEADER, b"")?;
-        }
-        if value.is_none() {
-            writer.header("", TOMBSTONE_HEADER, b"")?;
-        }
-        Ok(writer.record(key.unwrap_or_default(), value.unwrap_or_default())?)
+        let (summary, sums) = summary.finish();
+        let summary = PayloadSummary { converted_bytes: converted_bytes as u32, ..summary };
+        Ok(CheckedRecords { header, summary, sums, has_regular_offsets })
     }
 }
 
-fn take_varint(rest: &mut &[u8]) -> Result<i64, Malformed> {
-    let zigzag = decode_varint(rest).map_err(|_| Malformed("a number is cut short or too long"))?;
-    Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
-}
-
-fn take_nullable<'a>(rest: &mut &'a [u8]) -> Result<Option<&'a [u8]>, Malformed> {
-    let Ok(length) = usize::try_from(take_varint(rest)?) else { return Ok(None) };
-    rest.split_off(..length).map(Some).ok_or(Malformed("a field is longer than what is left"))
+fn renumbered(mut records: &[u8]) -> Result<Vec<u8>, KafkaError> {
+    let mut renumbered = Vec::with_capacity(records.len());
+    let mut offset_delta = 0;
+    while !records.is_empty() {
+        let mut record = Record::take(&mut records)?;
+        record.offset_delta = offset_delta;
+        record.put(&mut renumbered);
+        offset_delta += 1;
+    }
+    Ok(renumbered)
 }

@@ -1,22 +1,24 @@
 //! Encodes a page of the log's records as the batches that a consumer fetches.
 
-use bytes::BufMut;
 use prost::encoding::{encode_varint, encoded_len_varint};
 use raftlog_broker::PageFormat;
-use raftlog_broker::types::{Page, RecordView, StoredRecord, time_in};
+use raftlog_broker::types::kafka_batch::{
+    ABSENT, APPEND_TIME_BIT, HEADER_BYTES, Header, stamp, zigzag,
+};
+use raftlog_broker::types::system_headers::{
+    EMPTY_KEY_HEADER, NULL_PREFIX, SYSTEM_PREFIX, USER_PREFIX, time_in,
+};
+use raftlog_broker::types::{KafkaBatch, Page, RecordView, StoredRecord};
 use raftlog_core::Offset;
 use raftlog_proto::TOMBSTONE_HEADER;
 use raftlog_runtime::budgets::PagePermit;
 
-use crate::kafka::records::{
-    AFTER_CHECKSUM, AFTER_LENGTH, APPEND_TIME_BIT, CONTROL_BIT, EMPTY_KEY_HEADER, HEADER_BYTES,
-    MAGIC, NO_ATTRIBUTES, NO_TIME, NULL_PREFIX, RECORD_GROWTH_BYTES, TAG_HEADER, checksum_of,
-};
-use crate::system_headers::{SYSTEM_PREFIX, USER_PREFIX};
-
-fn zigzag(number: i64) -> u64 {
-    (number << 1 ^ number >> 63) as u64
-}
+const TAG_HEADER: &str = "raftlog:tag";
+const NO_ATTRIBUTES: i16 = 0;
+/// The batch's one record is a marker, which clients do not pass to their applications.
+const CONTROL_BIT: i16 = 0x20;
+/// The most that a record grows by, other than by its own headers.
+const RECORD_GROWTH_BYTES: usize = 40;
 
 fn put_nullable(out: &mut Vec<u8>, bytes: Option<&[u8]>) {
     encode_varint(zigzag(bytes.map_or(-1, |bytes| bytes.len() as i64)), out);
@@ -82,7 +84,7 @@ impl<'a> Outgoing<'a> {
 
 /// A marker that commits no transaction. Its key has a version and a type, and its value a version and an epoch.
 const MARKER: Outgoing<'_> = Outgoing {
-    time_ms: NO_TIME,
+    time_ms: ABSENT,
     has_event_time: false,
     key: Some(&[0, 0, 0, 1]),
     value: Some(&[0; 6]),
@@ -94,29 +96,27 @@ const MARKER_BYTES: usize = 17;
 struct OpenBatch {
     /// Where the batch begins in the output.
     start: usize,
-    /// The offset of the first record.
-    base: i64,
-    attributes: i16,
-    base_time_ms: i64,
-    latest_ms: i64,
-    count: i32,
+    header: Header,
 }
 
 impl OpenBatch {
     fn begin(out: &mut Vec<u8>, base: i64, attributes: i16, base_time_ms: i64) -> Self {
         let start = out.len();
         out.resize(start + HEADER_BYTES, 0);
-        Self { start, base, attributes, base_time_ms, latest_ms: base_time_ms, count: 0 }
+        Self { start, header: Header::new(base, attributes, base_time_ms) }
     }
 
     fn can_hold(&self, offset: i64, attributes: i16, time_ms: i64) -> bool {
-        let shares_time = attributes & APPEND_TIME_BIT == 0 || time_ms == self.base_time_ms;
-        offset - self.base <= i32::MAX.into() && attributes == self.attributes && shares_time
+        let header = &self.header;
+        let shares_time = !header.has_append_time() || time_ms == header.base_time_ms;
+        offset - header.base_offset <= i32::MAX.into()
+            && attributes == header.attributes
+            && shares_time
     }
 
     fn add(&mut self, out: &mut Vec<u8>, offset: i64, record: &Outgoing<'_>, headers: &[u8]) {
-        let time_delta = zigzag(record.time_ms.wrapping_sub(self.base_time_ms));
-        let offset_delta = zigzag(offset - self.base);
+        let time_delta = zigzag(record.time_ms.wrapping_sub(self.header.base_time_ms));
+        let offset_delta = zigzag(offset - self.header.base_offset);
         let header_count = zigzag(record.header_count);
         let numbers: usize =
             [time_delta, offset_delta, header_count].map(encoded_len_varint).iter().sum();
@@ -130,38 +130,59 @@ impl OpenBatch {
         put_nullable(out, record.value);
         encode_varint(header_count, out);
         out.extend_from_slice(headers);
-        self.latest_ms = self.latest_ms.max(record.time_ms);
-        self.count += 1;
+        self.header.latest_time_ms = self.header.latest_time_ms.max(record.time_ms);
+        self.header.record_count += 1;
     }
 
     /// A reader goes on at `next`, so it skips a gap after the last record.
     fn end(self, out: &mut [u8], next: i64) {
-        let batch = &mut out[self.start..];
-        let length = (batch.len() - AFTER_LENGTH) as i32;
-        let absent = -1;
-        let checksum_to_come = 0;
-        let mut header = &mut batch[..HEADER_BYTES];
-        header.put_i64(self.base);
-        header.put_i32(length);
-        // The leader's epoch.
-        header.put_i32(absent);
-        header.put_i8(MAGIC);
-        header.put_u32(checksum_to_come);
-        header.put_i16(self.attributes);
-        header.put_i32((next - 1 - self.base).try_into().unwrap_or(i32::MAX));
-        header.put_i64(self.base_time_ms);
-        header.put_i64(self.latest_ms);
-        // The producer's id, epoch and sequence.
-        header.put_i64(absent.into());
-        header.put_i16(absent as i16);
-        header.put_i32(absent);
-        header.put_i32(self.count);
-        let checksum = checksum_of(batch);
-        batch[AFTER_CHECKSUM - 4..AFTER_CHECKSUM].copy_from_slice(&checksum.to_be_bytes());
+        let last_offset_delta = (next - 1 - self.header.base_offset).try_into().unwrap_or(i32::MAX);
+        Header { last_offset_delta, ..self.header }.write(&mut out[self.start..]);
     }
 }
 
-/// A page as uncompressed batches.
+/// Writes a page's batches, in the order of their offsets.
+struct PageWriter {
+    out: Vec<u8>,
+    open: Option<OpenBatch>,
+    /// The attributes of the batches whose records have no event time.
+    without_event_time: i16,
+    /// The encoded headers of the latest record.
+    headers: Vec<u8>,
+}
+
+impl PageWriter {
+    fn add_record(&mut self, stored: &StoredRecord) {
+        let offset = stored.offset.0 as i64;
+        let record = Outgoing::of(stored, &mut self.headers);
+        let attributes =
+            if record.has_event_time { NO_ATTRIBUTES } else { self.without_event_time };
+        if self
+            .open
+            .as_ref()
+            .is_some_and(|batch| !batch.can_hold(offset, attributes, record.time_ms))
+        {
+            self.end_open_batch(stored.offset);
+        }
+        let begin = || OpenBatch::begin(&mut self.out, offset, attributes, record.time_ms);
+        self.open.get_or_insert_with(begin).add(&mut self.out, offset, &record, &self.headers);
+    }
+
+    fn add_stored_batch(&mut self, KafkaBatch { batch, encoded }: &KafkaBatch) {
+        self.end_open_batch(batch.first);
+        let start = self.out.len();
+        self.out.extend_from_slice(encoded);
+        stamp(&mut self.out[start..], batch.first.0 as i64, batch.timestamp_ms);
+    }
+
+    fn end_open_batch(&mut self, next: Offset) {
+        if let Some(open) = self.open.take() {
+            open.end(&mut self.out, next.0 as i64);
+        }
+    }
+}
+
+/// A page as Kafka's batches: the stored ones as they are, and all other records uncompressed.
 ///
 /// Kafka never removes a partition's newest records, so clients mishandle an answer that has no record
 /// although the end is ahead. A page with no record is therefore a marker at the last offset of the gap,
@@ -183,29 +204,26 @@ fn marker(offset: i64, next: i64) -> Vec<u8> {
 }
 
 impl Batches {
-    /// `without_own_time` are the attributes of the batches whose records have no event time.
-    fn of(page: Page, permit: PagePermit, capacity: usize, without_event_time: i16) -> Self {
-        let next = page.next.0 as i64;
-        let mut out = Vec::with_capacity(capacity);
-        let mut open: Option<OpenBatch> = None;
-        let mut headers = Vec::new();
-        for stored in &page.records {
-            let offset = stored.offset.0 as i64;
-            let record = Outgoing::of(stored, &mut headers);
-            let attributes = if record.has_event_time { NO_ATTRIBUTES } else { without_event_time };
-            if let Some(full) =
-                open.take_if(|batch| !batch.can_hold(offset, attributes, record.time_ms))
-            {
-                full.end(&mut out, offset);
-            }
-            let begin = || OpenBatch::begin(&mut out, offset, attributes, record.time_ms);
-            open.get_or_insert_with(begin).add(&mut out, offset, &record, &headers);
-        }
-        let Some(last) = open else {
+    /// `records_bytes` is the most that the page's records take, without its stored batches.
+    fn of(page: Page, permit: PagePermit, records_bytes: usize, without_event_time: i16) -> Self {
+        if page.is_empty() {
+            let next = page.next.0 as i64;
             return Self { bytes: marker(next - 1, next), gap_end: Some(next), _permit: permit };
-        };
-        last.end(&mut out, next);
-        Self { bytes: out, gap_end: None, _permit: permit }
+        }
+        let stored_bytes: usize =
+            page.batches.iter().map(|stored| stored.encoded.len() + HEADER_BYTES).sum();
+        let out = Vec::with_capacity(HEADER_BYTES + records_bytes + stored_bytes);
+        let mut writer = PageWriter { out, open: None, without_event_time, headers: Vec::new() };
+        let mut batches = page.batches.iter().peekable();
+        for record in &page.records {
+            while let Some(stored) = batches.next_if(|stored| stored.batch.first < record.offset) {
+                writer.add_stored_batch(stored);
+            }
+            writer.add_record(record);
+        }
+        batches.for_each(|stored| writer.add_stored_batch(stored));
+        writer.end_open_batch(page.next);
+        Self { bytes: writer.out, gap_end: None, _permit: permit }
     }
 
     /// Moves a marker to just before `from`, for a client that would take it for a record. Every client
@@ -233,8 +251,8 @@ impl PageFormat for Batches {
     }
 
     fn encode(page: Page, permit: PagePermit) -> Self {
-        let capacity = HEADER_BYTES + page.records.iter().map(Self::size_of).sum::<usize>();
-        Self::of(page, permit, capacity, NO_ATTRIBUTES)
+        let records_bytes = page.records.iter().map(Self::size_of).sum();
+        Self::of(page, permit, records_bytes, NO_ATTRIBUTES)
     }
 }
 
@@ -251,7 +269,7 @@ impl PageFormat for AppendTimeBatches {
     }
 
     fn encode(page: Page, permit: PagePermit) -> Batches {
-        let capacity = page.records.iter().map(Self::size_of).sum();
-        Batches::of(page, permit, capacity, APPEND_TIME_BIT)
+        let records_bytes = page.records.iter().map(Self::size_of).sum();
+        Batches::of(page, permit, records_bytes, APPEND_TIME_BIT)
     }
 }

@@ -72,9 +72,9 @@ impl LocalLeader {
     }
 
     /// Tells the dispatchers of a partition's topic of an append that is about to be proposed.
-    pub fn announce(&self, partition: &str, body: &Bytes) {
+    pub fn announce(&self, partition: &str, body: &Bytes, unpacked_bytes: usize) {
         let dispatchers = &self.leadership.dispatchers;
-        if body.len() > MAX_ANNOUNCED_BYTES || dispatchers.is_empty() {
+        if body.len().max(unpacked_bytes) > MAX_ANNOUNCED_BYTES || dispatchers.is_empty() {
             return;
         }
         let state = self.shard().state();

@@ -143,7 +143,7 @@ impl Dispatcher {
             tokio::select! {
                 biased;
                 () = self.wake.notified() => {}
-                () = changes.changed(), if is_awaited => {}
+                _ = changes.changed(), if is_awaited => {}
                 () = sleep_until(next.map_or(idle_at, |at| at.min(idle_at))) => {
                     if !is_awaited && Instant::now() >= idle_at {
                         return Ok(());
@@ -329,7 +329,7 @@ impl Dispatcher {
             permit: Some(Arc::new(permits)),
             ..Proposal::of_job(Class::Position, lease_batch_body(&batch))
         };
-        let pending = leader.propose(proposal).await?;
+        let pending = leader.propose(proposal)?;
         drop(removals_held);
         match pending.committed().await?.applied {
             Some(Applied::LeaseBatch(outcome)) => Ok(outcome),

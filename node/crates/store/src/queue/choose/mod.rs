@@ -51,7 +51,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use raftlog_core::{LogIndex, PartitionId};
 use raftlog_state::entry::append::AppendCommand;
-use raftlog_state::entry::moves::Records;
+use raftlog_state::entry::batch::BatchView;
+use raftlog_state::entry::batches::{only_batch, timestamp_of};
+use raftlog_state::entry::records::Records;
 use raftlog_state::size::Size;
 use raftlog_state::stored::grant::Source;
 use raftlog_state::stored::{Choice, Grant, LatestBatch};
@@ -128,29 +130,37 @@ pub fn choose_ahead(
     let Some(mut chooser) = Chooser::new(store, &state, input, lookahead) else {
         return Ok(Chosen::default());
     };
-    let Ok(append) = AppendCommand::parse(body) else { return Ok(Chosen::default()) };
+    let view = only_batch(body);
+    let append = match &view {
+        Some(view) => Some(AppendCommand::of_batch(view, timestamp_of(body))),
+        None => AppendCommand::parse(body).ok(),
+    };
+    let Some(append) = append else { return Ok(Chosen::default()) };
     let is_caught_up = |partition: &&Partition| {
         chooser.cursors.of(chooser.subscription, partition.id) == partition.end
     };
     let Some(partition) = state.partition(append.request.partition).filter(is_caught_up) else {
         return Ok(Chosen::default());
     };
-    let request = append.request.encoded();
+    let fields = match view.as_ref().map(BatchView::payload) {
+        Some(payload) => payload.open().map(|fields| Bytes::from(fields.into_owned())).ok(),
+        None => Some(body.slice_ref(append.request.encoded())),
+    };
+    let Some(fields) = fields else { return Ok(Chosen::default()) };
     let timestamp_ms = partition.next_timestamp_ms(append.timestamp_ms);
-    let records =
-        Records::of_request(partition.end, request).map(|(offset, record)| StoredRecord {
-            offset,
-            timestamp_ms,
-            encoded: body.slice_ref(record),
-            // No subscription is older than the system headers, and this batch is newer still.
-            has_system_headers: true,
-        });
+    let records = Records::of(partition.end, &fields).map(|(offset, record)| StoredRecord {
+        offset,
+        timestamp_ms,
+        encoded: fields.slice_ref(record),
+        // No subscription is older than the system headers, and this batch is newer still.
+        has_system_headers: true,
+    });
     let end = partition.end.plus(append.request.record_count as u32);
     let range =
         RecordRange { start: partition.end, end, entry: LogIndex(0), records: records.collect() };
     chooser.reader.keep(partition.id, range);
     chooser.take_from_cursor(partition, end)?;
-    Ok(chooser.finish(Some(LatestBatch::new(partition.id, partition.end, request))))
+    Ok(chooser.finish(Some(LatestBatch::new(partition.id, partition.end, &append))))
 }
 
 /// A record that may go out now.
@@ -280,8 +290,7 @@ impl<'a> Chooser<'a> {
         });
         self.leased_keys.extend(key);
         let (partition, mut record) = restore_original(self.subscription, found)?;
-        // A slice would keep its whole entry in memory.
-        record.encoded = Bytes::copy_from_slice(&record.encoded);
+        record.detach();
         self.chosen.bytes += bytes;
         self.chosen.assigned.push(Assigned { worker, id, partition, record, is_suspect });
         Ok(true)

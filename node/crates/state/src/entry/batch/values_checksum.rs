@@ -3,22 +3,22 @@
 use raftlog_core::extend_crc32c;
 use raftlog_proto::Failure;
 
-use crate::entry::batch::AppendView;
+use crate::entry::request::AppendView;
 
 /// Short values are gathered up to this size, since each call of the checksum has a fixed cost.
 const GATHERED_BYTES: usize = 8 << 10;
 
-struct ValuesChecksum {
+pub(super) struct ValuesChecksum {
     before_gathered: u32,
     gathered: Vec<u8>,
 }
 
 impl ValuesChecksum {
-    fn after(checksum: u32) -> Self {
+    pub(super) fn after(checksum: u32) -> Self {
         Self { before_gathered: checksum, gathered: Vec::with_capacity(GATHERED_BYTES) }
     }
 
-    fn add(&mut self, value: &[u8]) {
+    pub(super) fn add(&mut self, value: &[u8]) {
         self.gathered.extend_from_slice(&(value.len() as u32).to_le_bytes());
         if self.gathered.len() + value.len() + size_of::<u32>() <= GATHERED_BYTES {
             self.gathered.extend_from_slice(value);
@@ -28,12 +28,12 @@ impl ValuesChecksum {
         }
     }
 
-    fn get(&self) -> u32 {
+    pub(super) fn get(&self) -> u32 {
         extend_crc32c(self.before_gathered, &self.gathered)
     }
 }
 
-/// Adds the values of a batch to a checksum.
+/// Adds the values of a request to a checksum.
 pub(crate) fn checksum_after(before: u32, request: &AppendView<'_>) -> Result<u32, Failure> {
     let mut checksum = ValuesChecksum::after(before);
     for record in request.parsed_records() {

@@ -1,16 +1,21 @@
 //! Reads an encoded `AppendRequest` where it lies.
 //!
-//! The log stores a request exactly as the client sent it, and readers are sent the records
+//! The log stores a request's records exactly as the client sent them, and readers are sent the records
 //! exactly as they are stored. Nothing is decoded into owned values on the way, which saves two
 //! copies, and keeps 8 MiB of empty records from becoming 450 MiB of structs.
 //!
 //! A field that this build does not know is an error. If such a field were stored, a later build that
 //! gives it a meaning would apply the same entry differently.
 //!
-//! A request that a node has built itself (`batch_writer.rs`) has *extensions*, which the public
+//! A request that a node has built itself (`request_writer.rs`) has *extensions*, which the public
 //! API lacks: the id of its partition and its producer's epoch, or a message id for each record.
 
+use std::ops::Range;
+
+use bytes::Bytes;
 use raftlog_proto::Failure;
+
+use crate::stored::{BatchAppend, BatchHeader, BatchProducer};
 
 /// A hash of the id that a producer gave a message, together with what the message holds.
 pub type MessageId = u128;
@@ -31,7 +36,7 @@ pub(crate) enum Value<'a> {
 
 /// The fields of one message. A malformed field comes as `None`, and is the last.
 ///
-/// Every record passes through here several times on every node, so the code is inlined and builds no error.
+/// Every record passes through here several times, so the code is inlined and builds no error.
 pub(crate) struct Fields<'a> {
     rest: &'a [u8],
 }
@@ -132,16 +137,61 @@ pub struct AppendView<'a> {
     pub partition_id: Option<u32>,
     message_ids: &'a [u8],
     encoded: &'a [u8],
+    /// From the first record's field to the end of the last one's.
+    records_range: Range<usize>,
 }
 
 impl<'a> AppendView<'a> {
+    /// What a batch's header says of its append. The view has a count of records, and none of the records.
+    pub(crate) fn of_header(header: &'a BatchHeader) -> Self {
+        let Some(append) = &header.append else { return Self::default() };
+        let producer = |producer: &'a BatchProducer| ProducerView {
+            id: &producer.id,
+            sequence: producer.sequence,
+            epoch: producer.epoch,
+        };
+        Self {
+            partition: &append.partition,
+            record_count: header
+                .payload
+                .as_ref()
+                .map_or(0, |payload| payload.record_count as usize),
+            producer: append.producer.as_ref().map(producer),
+            expected_offset: append.expected_offset,
+            deliver_at_ms: append.deliver_at_ms,
+            partition_id: append.partition_id,
+            message_ids: &append.message_ids,
+            ..Self::default()
+        }
+    }
+
+    /// The request's own fields, as a batch's header has them.
+    pub fn to_header(&self) -> BatchAppend {
+        BatchAppend {
+            partition: self.partition.to_owned(),
+            partition_id: self.partition_id,
+            producer: self.producer.map(BatchProducer::from),
+            expected_offset: self.expected_offset,
+            deliver_at_ms: self.deliver_at_ms,
+            message_ids: Bytes::copy_from_slice(self.message_ids),
+            pending_id: None,
+        }
+    }
+
     /// Reads the request's own fields, and steps over its records.
     pub fn parse(encoded: &'a [u8]) -> Result<Self, Failure> {
         let mut view = Self { encoded, ..Self::default() };
-        for field in Fields::of(encoded) {
+        let mut fields = Fields::of(encoded);
+        let mut position = 0;
+        while let Some(field) = fields.next() {
+            let start = std::mem::replace(&mut position, encoded.len() - fields.rest.len());
             match field.ok_or_else(|| malformed("request"))? {
                 (1, Value::Bytes(name)) => view.partition = text("topic", name)?,
                 (2, Value::Bytes(record)) => {
+                    if view.record_count == 0 {
+                        view.records_range.start = start;
+                    }
+                    view.records_range.end = position;
                     view.record_count += 1;
                     view.has_metadata |= !is_bare_value(record);
                 }
@@ -184,6 +234,11 @@ impl<'a> AppendView<'a> {
         self.encoded
     }
 
+    /// The part of the request that has the records. Other fields may lie among them.
+    pub fn records_range(&self) -> Range<usize> {
+        self.records_range.clone()
+    }
+
     /// The same request with only some of its records.
     pub fn retaining(&self, mut is_kept: impl FnMut(&[u8]) -> bool) -> Vec<u8> {
         let mut fields = Fields::of(self.encoded);
@@ -211,6 +266,13 @@ impl<'a> AppendView<'a> {
             Some((2, Value::Bytes(record))) => Some(record),
             _ => None,
         })
+    }
+}
+
+/// What depends on the records is left for a `Summary` to fill in.
+impl From<ProducerView<'_>> for BatchProducer {
+    fn from(ProducerView { id, sequence, epoch }: ProducerView<'_>) -> Self {
+        Self { id: id.to_owned(), sequence, epoch, ..Self::default() }
     }
 }
 

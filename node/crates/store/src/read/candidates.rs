@@ -1,0 +1,43 @@
+//! Where in a partition the records of some keys may be, by the index alone.
+//!
+//! With that, work on a few keys opens only their batches, however large the partition is.
+
+use std::collections::BTreeSet;
+
+use raftlog_core::{Batch, KeyHash, Offset, PartitionId};
+
+use crate::Store;
+use crate::read::locate::Unreadable;
+
+/// Offsets are noted in ranges of this length, so that a key which fills its partition takes little memory.
+const OFFSETS_PER_RANGE: u64 = 32;
+
+/// The numbers of the ranges that may have such a record.
+pub(crate) struct Candidates(BTreeSet<u64>);
+
+impl Candidates {
+    /// Blocks.
+    pub fn of(
+        store: &Store,
+        partition: PartitionId,
+        hashes: &BTreeSet<KeyHash>,
+    ) -> Result<Self, Unreadable> {
+        if !store.is_complete() {
+            return Err(Unreadable::NotHere);
+        }
+        let mut ranges = BTreeSet::new();
+        let note = |offset: Offset| _ = ranges.insert(offset.0 / OFFSETS_PER_RANGE);
+        store.index.visit_keys(partition, hashes, note).map_err(Unreadable::Index)?;
+        Ok(Self(ranges))
+    }
+
+    /// The first offset from `offset` on that may have such a record.
+    pub fn next_from(&self, offset: Offset) -> Option<Offset> {
+        let range = self.0.range(offset.0 / OFFSETS_PER_RANGE..).next()?;
+        Some(offset.max(Offset(range * OFFSETS_PER_RANGE)))
+    }
+
+    pub fn touch(&self, batch: &Batch) -> bool {
+        self.next_from(batch.first).is_some_and(|offset| offset < batch.end())
+    }
+}

@@ -48,6 +48,8 @@ pub mod code {
     pub const INVALID_PRODUCER_EPOCH: i16 = 47;
     pub const TRANSACTIONAL_ID_AUTHORIZATION_FAILED: i16 = 53;
     pub const SASL_AUTHENTICATION_FAILED: i16 = 58;
+    pub const FETCH_SESSION_ID_NOT_FOUND: i16 = 70;
+    pub const INVALID_FETCH_SESSION_EPOCH: i16 = 71;
     pub const INVALID_RECORD: i16 = 87;
 }
 
@@ -97,10 +99,46 @@ pub fn batch((id, epoch, sequence): Producer, records: impl IntoIterator<Item = 
         sequence: sequence.wrapping_add(nth),
         ..record
     });
+    encode(&Vec::from_iter(numbered), Compression::None).freeze()
+}
+
+fn encode(records: &[Record], compression: Compression) -> BytesMut {
     let mut bytes = BytesMut::new();
-    let options = RecordEncodeOptions { version: 2, compression: Compression::None };
-    RecordBatchEncoder::encode(&mut bytes, &Vec::from_iter(numbered), &options).unwrap();
-    bytes.freeze()
+    let options = RecordEncodeOptions { version: 2, compression };
+    RecordBatchEncoder::encode(&mut bytes, records, &options).unwrap();
+    bytes
+}
+
+/// In the order of the codecs' numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Codec {
+    None,
+    Gzip,
+    Snappy,
+    Lz4,
+    Zstd,
+}
+
+impl Codec {
+    pub const ALL: [Self; 5] = [Self::None, Self::Gzip, Self::Snappy, Self::Lz4, Self::Zstd];
+
+    /// The codec of the batch that `batches` begin with.
+    pub fn of(batches: &[u8]) -> Self {
+        let low_attributes = batches[22];
+        Self::ALL[usize::from(low_attributes & 7)]
+    }
+}
+
+/// The same batch in another codec.
+pub fn packed(mut batch: &[u8], codec: Codec) -> Vec<u8> {
+    let compression = match codec {
+        Codec::None => Compression::None,
+        Codec::Gzip => Compression::Gzip,
+        Codec::Snappy => Compression::Snappy,
+        Codec::Lz4 => Compression::Lz4,
+        Codec::Zstd => Compression::Zstd,
+    };
+    encode(&RecordBatchDecoder::decode(&mut batch).unwrap().records, compression).into()
 }
 
 /// A request that sends one batch to partition 0, and waits for all replicas.

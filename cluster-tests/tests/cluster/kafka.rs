@@ -5,7 +5,9 @@ mod fetching;
 mod large_requests;
 mod layouts;
 mod meanings;
+mod packing;
 mod producing;
+mod sessions;
 
 use bytes::Bytes;
 use cluster_tests::kafka::code::*;

@@ -10,7 +10,6 @@ use raftlog_proto::v1::{
     ResetGroupRequest,
 };
 use tonic::Request;
-use tonic::metadata::AsciiMetadataValue;
 
 use crate::endpoints::Node;
 use crate::{Client, Error, GroupPosition, Reason, Start};
@@ -26,7 +25,7 @@ impl Client {
         &self,
         group: &str,
         topic: &str,
-        topic_id: Option<&AsciiMetadataValue>,
+        topic_id: Option<u32>,
         offset: u64,
     ) -> Result<(), Error> {
         let request =
@@ -34,7 +33,7 @@ impl Client {
         let call = |node: Arc<Node>, request| async move {
             let mut request = Request::new(request);
             if let Some(id) = topic_id {
-                request.metadata_mut().insert(TOPIC_ID_KEY, id.clone());
+                request.metadata_mut().insert(TOPIC_ID_KEY, id.into());
             }
             node.log().commit_offset(request).await
         };

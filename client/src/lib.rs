@@ -68,20 +68,21 @@ mod subscriptions;
 mod topics;
 mod transaction;
 mod uploads;
+mod v2;
 mod worker;
 
 pub use admin::Backup;
 pub use appended::Appended;
 pub use client::Client;
-pub use consumer::Consumer;
+pub use consumer::{Consumer, PartitionedConsumer};
 pub use credentials::Credentials;
 pub use error::Error;
 pub use layout::{TopicLayout, partition_for_key};
-pub use partitions::{PartitionedConsumer, PartitionedProducer};
+pub use partitions::PartitionedProducer;
 pub use producer::{Producer, ProducerOptions, Receipt};
 pub use raftlog_proto::v1::subscription::Start as SubscriptionStart;
 pub use raftlog_proto::v1::{
-    Ack, Action, Amount, BackupChunk, Consistency, DelayedBatch, Delivery,
+    Ack, Action, Amount, BackupChunk, Compression, Consistency, DelayedBatch, Delivery,
     DescribeCleaningResponse, DescribeClusterResponse, DescribeProducerResponse,
     FinishUpgradeResponse, GroupPosition, Header, Member, MemberCleaning, MemberVersions,
     NamedProducer, ProducerProgress, ReadResponse, Record, Role, Settlement, StatusResponse,

@@ -39,6 +39,7 @@ impl Client {
     /// # Ok(()) });
     /// ```
     pub async fn create_topic(&self, topic: &str, settings: TopicSettings) -> Result<(), Error> {
+        self.check_compression_is_known(settings.compression()).await?;
         let request = CreateTopicRequest { topic: topic.to_owned(), settings: Some(settings) };
         let call =
             |node: Arc<Node>, request| async move { node.topics().create_topic(request).await };
@@ -84,6 +85,7 @@ impl Client {
 
     /// Changes the settings that are present.
     pub async fn update_topic(&self, topic: &str, settings: TopicSettings) -> Result<(), Error> {
+        self.check_compression_is_known(settings.compression()).await?;
         let call =
             |node: Arc<Node>, request| async move { node.topics().update_topic(request).await };
         let update = |revision| {

@@ -1,5 +1,8 @@
 //! The last release and this build, side by side. `.ci/released` builds the former and runs these.
 
+#[path = "upgrade/clients.rs"]
+mod clients;
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};

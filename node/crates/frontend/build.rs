@@ -13,8 +13,17 @@ const PUBLIC: [&str; 5] = [
     "raftlog/v1/subscription.proto",
 ];
 /// These move records, or may be large. `src/grpc` serves them by hand, and decodes no record.
-const HAND_WRITTEN_CALLS: [&str; 8] =
-    ["Append", "AppendStream", "Read", "Follow", "FindByKey", "Receive", "Settle", "Transact"];
+const HAND_WRITTEN_CALLS: [&str; 9] = [
+    "Append",
+    "AppendStream",
+    "Read",
+    "Follow",
+    "FollowPartitions",
+    "FindByKey",
+    "Receive",
+    "Settle",
+    "Transact",
+];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");

@@ -1,14 +1,18 @@
 """The calls that manage topics, groups, subscriptions and the cluster. They answer with API messages."""
 
 from collections.abc import Sequence
+from typing import Literal, get_args
 
 from google.protobuf.message import Message
 
+from . import _v2
 from ._durations import Duration, milliseconds, optional_milliseconds
 from ._errors import Error, Reason
 from ._nodes import Answer, Attempts, Nodes
 from ._records import Start
 from .v1 import admin_pb2, cluster_pb2, log_pb2, subscription_pb2, topics_pb2
+
+Compression = Literal["producer", "none", "lz4", "zstd"]
 
 _TopicChange = (
     topics_pb2.UpdateTopicRequest
@@ -17,6 +21,15 @@ _TopicChange = (
     | topics_pb2.DeleteTopicRequest
 )
 _Reset = topics_pb2.ResetGroupRequest | subscription_pb2.ResetSubscriptionRequest
+
+
+def _compression_name(setting: Compression | None) -> str | None:
+    """The name that the API has for it."""
+    if setting is None:
+        return None
+    if setting not in get_args(Compression):
+        raise ValueError(f"compression is one of {', '.join(get_args(Compression))}, and not {setting!r}")
+    return f"COMPRESSION_{setting.upper()}"
 
 
 def _aim(request: _Reset, to: Start) -> None:
@@ -93,14 +106,17 @@ class Admin:
         max_age: Duration | None = None,
         max_bytes: int | None = None,
         compact: bool | None = None,
+        compression: Compression | None = None,
     ) -> None:
-        """`max_bytes` is for each partition. With `max_age=0`, records are kept for ever."""
+        """Each partition is trimmed to no less than `max_bytes`. With `max_age=0`, age is no limit."""
         settings = topics_pb2.TopicSettings(
             partitions=partitions,
             max_age_ms=optional_milliseconds(max_age),
             max_bytes=max_bytes,
             compact=compact,
+            compression=_compression_name(compression),
         )
+        await _v2.check_compression_is_known(self._nodes, compression)
         request = topics_pb2.CreateTopicRequest(topic=topic, settings=settings)
         await self._once(
             "TopicService/CreateTopic", request, topics_pb2.CreateTopicResponse, Reason.TOPIC_EXISTS
@@ -114,6 +130,7 @@ class Admin:
         max_age: Duration | None = None,
         max_bytes: int | None = None,
         compact: bool | None = None,
+        compression: Compression | None = None,
     ) -> None:
         """Changes the settings that are given."""
         settings = topics_pb2.TopicSettings(
@@ -121,7 +138,9 @@ class Admin:
             max_age_ms=optional_milliseconds(max_age),
             max_bytes=max_bytes,
             compact=compact,
+            compression=_compression_name(compression),
         )
+        await _v2.check_compression_is_known(self._nodes, compression)
         request = topics_pb2.UpdateTopicRequest(topic=topic, settings=settings)
         await self._change_topic("UpdateTopic", request, topics_pb2.UpdateTopicResponse)
 

@@ -1,6 +1,7 @@
-"""Follows all of a topic's partitions.
+"""Follows all of a topic's partitions, over two streams.
 
-Offsets are the same on every node, so after any failure the next node is asked for the next offset.
+Partition 0 has a `Follow` of its own, since only that call can wait for a topic that does not exist yet. All
+other partitions share one `FollowPartitions`.
 """
 
 import asyncio
@@ -9,23 +10,17 @@ from collections import deque
 from collections.abc import Coroutine, Sequence
 from typing import Any, Self
 
-import grpc
-
+from . import _v2
 from ._admin import Admin
 from ._durations import Duration, optional_seconds
-from ._errors import Error, Unanswered
-from ._node import Metadata, Node, Traffic
-from ._nodes import TOPIC_ID, Attempts, Nodes
-from ._records import MAX_VALUE_BYTES, Position, Start, StoredRecord, decode, partition_name
+from ._errors import Error
+from ._node import Metadata
+from ._nodes import TOPIC_ID, Nodes
+from ._records import Position, Start, StoredRecord, decode, partition_name
+from ._streams import Follow, Follower, FollowPartitions, Pages, Source
+from ._tasks import call_for_each
 from .v1 import log_pb2
 
-# An idle stream gets an empty page every two seconds, so this much silence means a dead stream, unless
-# a page is on its way.
-_SILENCE_S = 10
-# After this much, the node is asked whether it is still there.
-_QUIET_S = 1
-# A page is of use only once it is whole, and on a thin link this takes five seconds.
-_PAGE_BYTES = 256 << 10
 _DISCOVERY_INTERVAL_S = 2
 
 
@@ -40,16 +35,18 @@ class Consumer:
         self._topic = topic
         self._group = group
         self._start = start
-        self._tags = [tags] if isinstance(tags, str) else list(tags)
+        self._source = Source(topic, [tags] if isinstance(tags, str) else list(tags))
         self._tasks: list[asyncio.Task[None]] = []
-        self._pages: asyncio.Queue[tuple[int, log_pb2.ReadResponse] | Exception] = asyncio.Queue(1)
+        self._pages: asyncio.Queue[Pages | Exception] = asyncio.Queue(1)
         self._failure: Exception | None = None
+        self._arrived: deque[tuple[int, log_pb2.ReadResponse]] = deque()
         self._buffered: deque[StoredRecord] = deque()
         self._page_end = 0
-        # These three are by partition.
+        # These two are by partition.
         self._positions: dict[int, int] = {}
         self._committed: dict[int, int] = {}
-        self._topic_ids: dict[int, str] = {}
+        # The partitions whose position may differ from the committed one.
+        self._moved: set[int] = set()
 
     async def poll(self, timeout: Duration | None = None) -> list[StoredRecord]:
         """Waits for records, and returns those that have come together. After `timeout` seconds, none."""
@@ -58,16 +55,14 @@ class Consumer:
 
     async def commit(self) -> None:
         """Stores the group's position, just after the records that have been yielded."""
-        offsets = {position.partition: position.offset for position in self.positions()}
-        moved = offsets.items() - self._committed.items()
-        await asyncio.gather(*(self._commit(partition, offset) for partition, offset in moved))
+        self._required_group()
+        await call_for_each(self._moved.copy(), self._commit)
 
     def positions(self) -> list[Position]:
         """What `commit` would store. Give them to `transact` to store them along with the results."""
-        if self._group is None:
-            raise ValueError("only a consumer with a group has positions to commit")
+        group = self._required_group()
         positions = self._positions.copy().items()
-        return [Position(self._group, self._topic, offset, partition) for partition, offset in positions]
+        return [Position(group, self._topic, offset, partition) for partition, offset in positions]
 
     async def close(self) -> None:
         """It does not commit."""
@@ -91,9 +86,18 @@ class Consumer:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    def _required_group(self) -> str:
+        if self._group is None:
+            raise ValueError("only a consumer with a group has positions to commit")
+        return self._group
+
+    def _move(self, partition: int, offset: int) -> None:
+        self._positions[partition] = offset
+        self._moved.add(partition)
+
     def _take(self) -> StoredRecord:
         record = self._buffered.popleft()
-        self._positions[record.partition] = record.offset + 1 if self._buffered else self._page_end
+        self._move(record.partition, record.offset + 1 if self._buffered else self._page_end)
         return record
 
     def _take_all(self) -> list[StoredRecord]:
@@ -101,7 +105,7 @@ class Consumer:
         records = list(self._buffered)
         if records:
             self._buffered = deque()
-            self._positions[records[0].partition] = self._page_end
+            self._move(records[0].partition, self._page_end)
         return records
 
     async def _fill_within(self, timeout: Duration | None) -> None:
@@ -113,28 +117,42 @@ class Consumer:
         while not self._buffered:
             if self._failure is not None:
                 raise self._failure
-            if not self._tasks:
-                self._spawn(self._discover())
-            item = await self._pages.get()
-            if isinstance(item, Exception):
-                self._failure = item
-                await self.close()
-                continue
-            partition, page = item
-            self._buffered.extend(decode(record, partition) for record in page.records)
-            self._page_end = page.next_offset
-            if not page.records:
-                self._positions[partition] = page.next_offset
+            if self._arrived:
+                partition, page = self._arrived.popleft()
+                self._buffered.extend(decode(record, partition) for record in page.records)
+                self._page_end = page.next_offset
+            else:
+                await self._receive()
 
-    async def _commit(self, partition: int, offset: int) -> None:
-        topic = partition_name(self._topic, partition)
-        request = log_pb2.CommitOffsetRequest(group=self._group, topic=topic, offset=offset)
-        # With the id, a topic that was deleted and made again gets no position of the old one.
-        known = self._topic_ids.get(partition)
-        metadata: Metadata = ((TOPIC_ID, known),) if known else ()
-        answer = log_pb2.CommitOffsetResponse
-        await self._nodes.call("LogService/CommitOffset", request, answer, metadata=metadata)
-        self._committed[partition] = offset
+    async def _receive(self) -> None:
+        if not self._tasks:
+            self._spawn(self._discover())
+        pages = await self._pages.get()
+        if isinstance(pages, Exception):
+            self._failure = pages
+            await self.close()
+            return
+        for partition, page in pages.items():
+            if page.records:
+                self._arrived.append((partition, page))
+            else:
+                self._move(partition, page.next_offset)
+
+    async def _commit(self, partition: int) -> None:
+        offset = self._positions[partition]
+        if offset != self._committed.get(partition):
+            topic = partition_name(self._topic, partition)
+            request = log_pb2.CommitOffsetRequest(group=self._group, topic=topic, offset=offset)
+            # With the id, a topic that was deleted and made again gets no position of the old one.
+            known = self._source.topic_ids.get(partition)
+            metadata: Metadata = () if known is None else ((TOPIC_ID, str(known)),)
+            answer = log_pb2.CommitOffsetResponse
+            await self._nodes.call("LogService/CommitOffset", request, answer, metadata=metadata)
+            self._committed[partition] = offset
+        # In this order, a record that another thread takes meanwhile is not missed.
+        self._moved.discard(partition)
+        if self._positions[partition] != offset:
+            self._moved.add(partition)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         async def report() -> None:
@@ -148,65 +166,26 @@ class Consumer:
         self._tasks.append(task)
 
     async def _discover(self) -> None:
-        followed, start = 0, self._start
+        follower = Follower(self._nodes, self._source, self._pages.put)
+        shared = FollowPartitions(self._source)
+        start = self._start
         while True:
-            count = await self._admin.partition_count(self._topic)
-            for partition in range(followed, count):
-                self._spawn(self._follow(partition, start))
+            found = range(len(self._source.starts), await self._admin.partition_count(self._topic))
+            self._source.starts.update(dict.fromkeys(found, start))
+            if self._group is not None:
+                await call_for_each(found, self._load_position)
+            if 0 in found:
+                self._spawn(follower.run(Follow(self._source, partition=0)))
+            if further := [partition for partition in found if partition > 0]:
+                if not shared.partitions:
+                    self._spawn(_v2.follow_together_or_each(follower, shared))
+                shared.add(further)
             # All the records of a partition that is added later are new.
-            followed, start = max(followed, count), Start()
+            start = Start()
             await asyncio.sleep(_DISCOVERY_INTERVAL_S)
 
-    async def _follow(self, partition: int, start: Start) -> None:
-        topic = partition_name(self._topic, partition)
-        if self._group is not None:
-            stored = await self._admin.position(self._group, topic)
-            start = start if stored is None else Start(offset=stored)
-        request = log_pb2.ReadRequest(
-            topic=topic,
-            tags=self._tags,
-            offset=start.offset,
-            timestamp_ms=start.timestamp_ms,
-            last=start.last,
-            max_bytes=_PAGE_BYTES,
-        )
-        attempts = Attempts(self._nodes)
-        while True:
-            node = self._nodes.current()
-            pages, error = await self._stream(node, partition, request, min(attempts.timeout(), _SILENCE_S))
-            if pages:
-                # The timeout runs from the first failure, since waiting on a healthy stream is none.
-                attempts = Attempts(self._nodes)
-            await attempts.after(node, error)
-
-    async def _stream(
-        self, node: Node, partition: int, request: log_pb2.ReadRequest, first_wait_s: float
-    ) -> tuple[int, Error]:
-        """Passes pages on, and moves `request` past them. Returns their number, and what ended them."""
-        follow: grpc.aio.UnaryStreamMultiCallable[bytes, bytes]
-        follow = node.channel(Traffic.STREAMS).unary_stream("/raftlog.v1.LogService/Follow")
-        # With "?", a stream on a missing topic ends once the topic exists, and the next stream has its id.
-        metadata = (*self._nodes.metadata, (TOPIC_ID, self._topic_ids.get(partition, "?")))
-        call = follow(request.SerializeToString(), metadata=metadata)
-        pages, is_behind = 0, True
-        try:
-            async with node.wait(first_wait_s, Traffic.STREAMS):
-                headers = await call.initial_metadata()
-            self._nodes.check_cluster(node, headers)
-            if topic_id := headers.get(TOPIC_ID):
-                self._topic_ids.setdefault(partition, str(topic_id))
-            while True:
-                async with node.wait(_SILENCE_S, Traffic.STREAMS, silence_s=_QUIET_S) as wait:
-                    wait.download_bytes, wait.is_download_under_way = MAX_VALUE_BYTES, is_behind
-                    encoded = await call.read()
-                if not isinstance(encoded, bytes):
-                    return pages, Unanswered(f"{node.address}: the stream ended")
-                page = log_pb2.ReadResponse.FromString(encoded)
-                await self._pages.put((partition, page))
-                request.offset = page.next_offset
-                pages += 1
-                is_behind = page.next_offset < page.end_offset
-        except Error as error:
-            return pages, error
-        finally:
-            call.cancel()
+    async def _load_position(self, partition: int) -> None:
+        stored = await self._admin.position(self._required_group(), partition_name(self._topic, partition))
+        if stored is not None:
+            self._source.starts[partition] = Start(offset=stored)
+            self._committed[partition] = stored

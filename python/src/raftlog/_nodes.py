@@ -13,7 +13,7 @@ import grpc
 from google.protobuf.message import Message
 
 from . import _process
-from ._errors import Error, Outcome, Reason, Unanswered, is_node_local, is_transient
+from ._errors import Error, NodeTooOld, Outcome, Reason, Unanswered, is_node_local, is_transient
 from ._node import MAX_MESSAGE_BYTES, Metadata, Node, forget_cancellation, transfer_time
 
 Answer = TypeVar("Answer", bound=Message)
@@ -57,7 +57,8 @@ class Attempts:
         if is_node_local(error) and self._other_copies > 0:
             self._other_copies -= 1
         elif not is_transient(error):
-            raise Error(str(error), error.reason, outcome, error.details) from None
+            kind = NodeTooOld if isinstance(error, NodeTooOld) else Error
+            raise kind(str(error), error.reason, outcome, error.details) from None
         self.failures += 1
         self.has_lost_an_answer = outcome is Outcome.UNKNOWN
         self._nodes.leave(node)

@@ -11,7 +11,7 @@ use prost::Message;
 use raftlog_core::{DataDir, Inspection, LogIndex, SegmentReader};
 use raftlog_runtime::env::Env;
 use raftlog_runtime::format::listed;
-use raftlog_state::entry::append::AppendCommand;
+use raftlog_state::entry::command::Command;
 use raftlog_state::stored::Checkpoint;
 use raftlog_store::checkpoints::Checkpoints;
 use raftlog_store::identity;
@@ -109,7 +109,7 @@ fn last_append(segments: &[SegmentReader]) -> Option<(u64, humantime::Rfc3339Tim
         let (first, last) = segment.entries().into_inner();
         (first.0..=last.0).rev().find_map(|index| {
             let body = segment.read(LogIndex(index)).ok()?.body;
-            let timestamp_ms = AppendCommand::parse(&body).ok()?.timestamp_ms.try_into().ok()?;
+            let timestamp_ms = Command::parse(&body).ok()?.timestamp_ms()?.try_into().ok()?;
             let time = UNIX_EPOCH + Duration::from_millis(timestamp_ms);
             Some((index, humantime::format_rfc3339_millis(time)))
         })

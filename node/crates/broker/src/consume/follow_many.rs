@@ -79,7 +79,7 @@ impl Reader {
                 None => Offset(0),
             };
             check_is_same_topic(&shard, &name, consistency, pin, partition.as_ref(), from)?;
-            let partition = partition.ok_or_else(|| match consistency {
+            let partition = partition.ok_or(match consistency {
                 Consistency::Linearizable => Error::TopicNotFound(name),
                 Consistency::Local => Error::CatchingUp,
             })?;

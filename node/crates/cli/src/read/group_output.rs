@@ -11,7 +11,8 @@ use std::os::fd::AsFd;
 use std::process::Stdio;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use futures_util::future::{LocalBoxFuture, try_join_all};
+use futures_util::future::LocalBoxFuture;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use raftlog_client::Error;
 use raftlog_runtime::env::Env;
 use tokio::process::{Child, Command};
@@ -19,6 +20,9 @@ use tokio::process::{Child, Command};
 use crate::output::say;
 use crate::read::counting_writer::{CountingWriter, Taken};
 use crate::record_format::Printed;
+
+/// So many partitions' positions are fetched or committed at a time.
+pub const CONCURRENT_CALLS: usize = 32;
 
 /// Stores a position, when it is awaited.
 pub type Commit = LocalBoxFuture<'static, Result<(), Error>>;
@@ -98,7 +102,10 @@ impl GroupOutput {
             status.success(),
             "{program:?} has failed ({status}), so its records were not committed"
         );
-        try_join_all(commits.into_values()).await?;
+        stream::iter(commits.into_values())
+            .buffer_unordered(CONCURRENT_CALLS)
+            .try_collect::<()>()
+            .await?;
         if has_left_records {
             say!("{program:?} did not read all its input. The next run gets the rest");
         }

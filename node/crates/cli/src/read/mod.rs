@@ -1,8 +1,8 @@
 //! `raftlog read`: prints a topic's records, or gives them to a command.
 //!
 //! Without `--follow`, the partitions are read one after another, each up to the end that it had
-//! when its turn came. With `--follow`, they are all read at once, and partitions that are added
-//! later join in.
+//! when its turn came. With `--follow`, they are all read at once over two streams, and partitions
+//! that are added later join in.
 //!
 //! With `--group`, the rule is that no record is skipped: the group's position moves only past
 //! records that the output's reader has taken. After `raftlog read orders --group billing | head
@@ -11,27 +11,21 @@
 mod counting_writer;
 mod group_output;
 
-use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::Args;
-use futures_util::stream::{self, FuturesUnordered};
-use futures_util::{FutureExt, StreamExt, TryStreamExt};
-use group_output::GroupOutput;
-use raftlog_client::{Client, Consistency, Start, partition_name};
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
+use group_output::{CONCURRENT_CALLS, Commit, GroupOutput};
+use raftlog_client::{Client, Consistency, Start, StoredRecord};
 use raftlog_runtime::config::UsageError;
 use raftlog_runtime::format::counted;
-use tokio::sync::Mutex;
 
 use crate::advice::tell_if_missing;
 use crate::output::say;
 use crate::partitions::partition_names;
 use crate::record_format::{Format, Printed, print};
-
-/// How often `--follow` looks for partitions that have been added.
-const DISCOVERY_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 pub struct Options {
@@ -84,93 +78,108 @@ pub async fn run(client: Client, options: Options) -> Result<()> {
         (Some(_), []) => Some(GroupOutput::to_standard_output()?),
         (Some(_), command) => Some(GroupOutput::to_command(command)?),
     };
-    let reader = Reader {
+    let mut reader = Reader {
         client: &client,
         options: &options,
-        wanted: options.count.unwrap_or(u64::MAX).into(),
-        partitions: (names.len() as u32).into(),
-        output: Mutex::new(group_output),
+        start: start.unwrap_or(Start::Oldest),
+        wanted: options.count.unwrap_or(u64::MAX),
+        shows_partitions: names.len() > 1 || partition.is_some(),
+        committed: BTreeMap::new(),
+        output: group_output,
     };
-    let read = read_all(&reader, names, start).await;
-    match reader.output.into_inner() {
+    let read = if options.follow {
+        tokio::select! {
+            read = reader.read_all(names) => read,
+            () = tell_if_missing(client.clone(), topic) => Ok(()),
+        }
+    } else {
+        reader.read_all(names).await
+    };
+    match reader.output {
         Some(group_output) => group_output.finish(read).await,
         None => read,
     }
 }
 
-async fn read_all(reader: &Reader<'_>, names: Vec<String>, start: Option<Start>) -> Result<()> {
-    let Reader { client, options, .. } = *reader;
-    let Options { topic, partition, .. } = options;
-    let reads = (0..).zip(names).map(|(number, name)| {
-        reader.read(name, partition.unwrap_or(number), start.unwrap_or(Start::Oldest))
-    });
-    if !options.follow {
-        return stream::iter(reads).then(|read| read).try_collect().await;
-    }
-
-    let mut reads = FuturesUnordered::from_iter(reads);
-    let mut discovery = std::pin::pin!(reader.more_partitions());
-    let mut notice = std::pin::pin!(tell_if_missing(client.clone(), topic));
-    loop {
-        tokio::select! {
-            () = &mut notice => {}
-            // With --follow, a read ends only when enough has been printed.
-            Some(ended) = reads.next() => return ended,
-            count = &mut discovery, if partition.is_none() => {
-                let count = count?;
-                let added = reader.partitions.replace(count)..count;
-                for number in added {
-                    reads.push(reader.read(partition_name(topic, number), number, Start::Oldest));
-                }
-                discovery.set(reader.more_partitions());
-            }
-        }
-    }
-}
-
-/// What the readers of a topic's partitions share.
 struct Reader<'a> {
     client: &'a Client,
     options: &'a Options,
+    /// Where each partition begins, unless there is a group.
+    start: Start,
     /// How many more records `--count` allows.
-    wanted: Cell<u64>,
-    partitions: Cell<u32>,
-    /// Held from printing a page until the group's position is past it. `None` without `--group`.
-    output: Mutex<Option<GroupOutput>>,
+    wanted: u64,
+    shows_partitions: bool,
+    /// The group's positions, by partition.
+    committed: BTreeMap<u32, u64>,
+    /// `None` without `--group`.
+    output: Option<GroupOutput>,
+}
+
+/// Records of one partition.
+struct Page {
+    partition: u32,
+    records: Vec<StoredRecord>,
+    /// The position once they have all been taken.
+    next: u64,
 }
 
 impl Reader<'_> {
-    /// Returns the count once partitions have been added.
-    async fn more_partitions(&self) -> Result<u32> {
-        loop {
-            tokio::time::sleep(DISCOVERY_INTERVAL).await;
-            let count = self.client.partition_count(&self.options.topic).await?;
-            if count > self.partitions.get() {
-                return Ok(count);
-            }
+    async fn read_all(&mut self, names: Vec<String>) -> Result<()> {
+        let Options { follow, partition, .. } = *self.options;
+        if follow && partition.is_none() {
+            return self.follow_topic(names).await;
         }
+        for (number, name) in (0..).zip(names) {
+            self.read_partition(&name, partition.unwrap_or(number)).await?;
+        }
+        Ok(())
     }
 
-    async fn read(&self, name: String, partition: u32, mut start: Start) -> Result<()> {
-        let client = self.client;
-        let Options { group, tag: tags, follow, format, .. } = self.options;
-        let mut committed = None;
-        if let Some(group) = group {
-            committed = client.fetch_offset(group, &name).await?;
-            start = resume(client, group, &name, committed).await?;
+    /// Ends only when enough has been printed.
+    async fn follow_topic(&mut self, names: Vec<String>) -> Result<()> {
+        let lookups = stream::iter(&names).map(|name| self.start_in(name));
+        let found: Vec<_> = lookups.buffered(CONCURRENT_CALLS).try_collect().await?;
+        let mut starts = Vec::new();
+        for (partition, (start, committed)) in (0..).zip(found) {
+            starts.push((partition, start));
+            self.committed.extend(committed.map(|position| (partition, position)));
         }
+        let Options { topic, tag: tags, .. } = self.options;
+        let mut consumer = self
+            .client
+            .partitioned_consumer(topic, Start::Oldest)
+            .with_starts(starts)
+            .with_tags(tags);
+        while self.wanted > 0 {
+            let (partition, records) = consumer.poll().await?;
+            self.shows_partitions |= consumer.partition_count() > 1;
+            let page =
+                Page { partition, records, next: consumer.position(partition).unwrap_or_default() };
+            self.write(page, |group, position| {
+                consumer.commit(group, partition, position).boxed_local()
+            })
+            .await?;
+        }
+        Ok(())
+    }
+
+    async fn read_partition(&mut self, name: &str, partition: u32) -> Result<()> {
+        let client = self.client;
+        let Options { group, tag: tags, follow, .. } = self.options;
+        let (mut start, committed) = self.start_in(name).await?;
+        self.committed.extend(committed.map(|position| (partition, position)));
 
         // Without --follow, a first request says where to stop.
         let mut end = u64::MAX;
         if !follow && start == Start::Oldest {
-            let bounds = client.describe_topic(&name).await?;
+            let bounds = client.describe_topic(name).await?;
             if bounds.first_offset == bounds.end_offset {
                 return Ok(());
             }
             end = bounds.end_offset;
         } else if !follow {
             let max_records = 1;
-            let page = client.read(&name, start, max_records).await?;
+            let page = client.read(name, start, max_records).await?;
             // Even with no record left, a group's position must move past the gap.
             let first = page.records.first().map_or(page.next_offset, |first| first.offset);
             if page.records.is_empty() && (group.is_none() || Some(first) == committed) {
@@ -179,38 +188,55 @@ impl Reader<'_> {
             start = Start::Offset(first);
             end = page.end_offset;
         }
-        let mut consumer = client.consumer(&name, start).with_tags(tags);
-        while self.wanted.get() > 0 {
+        let mut consumer = client.consumer(name, start).with_tags(tags);
+        while self.wanted > 0 {
             let mut records = consumer.poll().await?;
-            let mut output = self.output.lock().await;
             records.retain(|record| record.offset < end);
-            let wanted = self.wanted.get();
-            let unwanted =
-                records.split_off(records.len().min(wanted.try_into().unwrap_or(usize::MAX)));
-            let first_unwanted = unwanted.first().map(|next| next.offset);
-            let position = first_unwanted.or(consumer.position()).unwrap_or_default().min(end);
-            let count = records.len() as u64;
-            let has_partitions = self.partitions.get() > 1 || self.options.partition.is_some();
-            let format = *format;
-            let shown_partition = has_partitions.then_some(partition);
-            if let Some((group, group_output)) = group.as_ref().zip(output.as_mut()) {
-                let offsets = Vec::from_iter(records.iter().map(|record| record.offset));
-                let commit_after = |taken: usize| {
-                    let position = offsets.get(taken).copied().unwrap_or(position);
-                    let has_moved = position > committed.unwrap_or(0) && (taken > 0 || count == 0);
-                    has_moved.then(|| consumer.commit(group, position).boxed_local())
-                };
-                let format_page = move || Printed::of(records, format, shown_partition);
-                group_output.write_page(partition, format_page, commit_after).await?;
-                committed = committed.max(Some(position));
-            } else {
-                print(records, format, shown_partition).await?;
-            }
-            self.wanted.set(wanted - count);
-            if position == end {
+            let next = consumer.position().unwrap_or_default().min(end);
+            let page = Page { partition, records, next };
+            self.write(page, |group, position| consumer.commit(group, position).boxed_local())
+                .await?;
+            if next == end {
                 break;
             }
         }
+        Ok(())
+    }
+
+    /// Where to begin in a partition, and the group's position there.
+    async fn start_in(&self, name: &str) -> Result<(Start, Option<u64>)> {
+        let Some(group) = &self.options.group else { return Ok((self.start, None)) };
+        let committed = self.client.fetch_offset(group, name).await?;
+        Ok((resume(self.client, group, name, committed).await?, committed))
+    }
+
+    /// Writes as much of the page as `--count` allows. `commit` gets a group and its new position.
+    async fn write(&mut self, page: Page, commit: impl FnOnce(&str, u64) -> Commit) -> Result<()> {
+        let Page { partition, mut records, next } = page;
+        let unwanted =
+            records.split_off(records.len().min(self.wanted.try_into().unwrap_or(usize::MAX)));
+        let position = unwanted.first().map_or(next, |first| first.offset);
+        let committed = self.committed.get(&partition).copied().unwrap_or(0);
+        let count = records.len() as u64;
+        if count == 0 && (self.output.is_none() || position <= committed) {
+            return Ok(());
+        }
+        let format = self.options.format;
+        let shown_partition = self.shows_partitions.then_some(partition);
+        if let Some((group, output)) = self.options.group.as_ref().zip(self.output.as_mut()) {
+            let offsets = Vec::from_iter(records.iter().map(|record| record.offset));
+            let commit_after = |taken: usize| {
+                let position = offsets.get(taken).copied().unwrap_or(position);
+                let has_moved = position > committed && (taken > 0 || count == 0);
+                has_moved.then(|| commit(group, position))
+            };
+            let format_page = move || Printed::of(records, format, shown_partition);
+            output.write_page(partition, format_page, commit_after).await?;
+            self.committed.insert(partition, committed.max(position));
+        } else {
+            print(records, format, shown_partition).await?;
+        }
+        self.wanted -= count;
         Ok(())
     }
 }

@@ -108,8 +108,8 @@ async fn records_past_limits(
         let measure = |before| client.measure_topic(&topic.name, selection(Some(number), before));
         let all = measure(None).await?;
         let excess_bytes = limits.max_bytes.map_or(0, |limit| all.bytes.saturating_sub(limit));
-        let too_many =
-            (all.records as f64 * excess_bytes as f64 / all.bytes.max(1) as f64).ceil() as u64;
+        // Rounded down, since a partition keeps at least its limit.
+        let too_many = (all.records as f64 * excess_bytes as f64 / all.bytes.max(1) as f64) as u64;
         let Some(max_age_ms) = limits.max_age_ms.filter(|_| all.records > 0) else {
             lost += too_many;
             continue;

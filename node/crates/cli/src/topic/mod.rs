@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
-use clap::{Args, Subcommand};
+use clap::{Args, Subcommand, ValueEnum};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use raftlog_client::{Amount, Client, Selection, TopicDetails, TopicSettings};
+use raftlog_client::{Amount, Client, Compression, Selection, TopicDetails, TopicSettings};
 use raftlog_proto::limits;
 use raftlog_runtime::config::values::{duration, or_none};
 use raftlog_runtime::config::{UsageError, retained_size};
-use raftlog_runtime::format::{counted, retention};
+use raftlog_runtime::format::{compression, counted, retention};
 use serde_json::{Value, json};
 
 use crate::consent::Consent;
@@ -87,7 +87,7 @@ pub struct Settings {
     /// Delete records that are older, such as 7d. With none, keep them for ever
     #[arg(long, value_name = "DURATION", value_parser = max_age)]
     max_age: Option<u64>,
-    /// Keep so much of each partition, such as 10GiB, or none for no limit
+    /// Trim each partition to no less than this, such as 10GiB, or none for no limit
     #[arg(long, value_name = "SIZE", value_parser = max_size)]
     max_size: Option<u64>,
     /// Keep only the last record of each key
@@ -96,6 +96,32 @@ pub struct Settings {
     /// How long a tombstone outlives the records that it deleted [default: 1d]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     keep_tombstones: Option<Duration>,
+    /// How new batches are stored [default: producer]
+    #[arg(long, value_enum, value_name = "CODEC")]
+    compression: Option<CompressionChoice>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum CompressionChoice {
+    /// A Kafka producer's batch stays as it was packed, and other records stay plain
+    Producer,
+    /// Every batch is stored plain
+    None,
+    /// The node packs every batch with LZ4
+    Lz4,
+    /// The node packs every batch with Zstandard
+    Zstd,
+}
+
+impl From<CompressionChoice> for Compression {
+    fn from(choice: CompressionChoice) -> Self {
+        match choice {
+            CompressionChoice::Producer => Self::Producer,
+            CompressionChoice::None => Self::None,
+            CompressionChoice::Lz4 => Self::Lz4,
+            CompressionChoice::Zstd => Self::Zstd,
+        }
+    }
 }
 
 /// In milliseconds. `none` gives 0, which means no limit.
@@ -122,6 +148,7 @@ impl Settings {
             compact: self.compact.then_some(true),
             keep_tombstones_ms: self.keep_tombstones.map(millis),
             node_retention: false,
+            compression: self.compression.map_or(Compression::Unspecified, Into::into).into(),
         }
     }
 }
@@ -248,10 +275,11 @@ fn delayed(amount: &Amount) -> Option<String> {
     (amount.delayed_batches > 0).then(|| counted(amount.delayed_batches, "delayed batch"))
 }
 
-/// "4 partitions, kept for 7days, up to 1.0 GiB each".
+/// "4 partitions, kept for 7days, compression: lz4".
 fn summary(details: &TopicDetails) -> String {
     let partitions = counted(details.partitions.len() as u64, "partition");
-    format!("{partitions}, {}", retention(&details.settings.unwrap_or_default()))
+    let settings = details.settings.unwrap_or_default();
+    format!("{partitions}, {}, compression: {}", retention(&settings), compression(&settings))
 }
 
 async fn describe(client: &Client, name: &str, json: bool) -> Result<()> {
@@ -308,6 +336,7 @@ fn as_json(details: &TopicDetails, amounts: &[Amount]) -> Value {
         "max_size_bytes": settings.max_bytes.filter(|&limit| limit > 0),
         "compact": settings.compact,
         "keep_tombstones_ms": settings.keep_tombstones_ms,
+        "compression": compression(&settings),
         "partitions": partitions.collect::<Value>(),
     })
 }

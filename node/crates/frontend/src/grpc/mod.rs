@@ -2,8 +2,8 @@
 //!
 //! The log stores a record in the very encoding in which this API carries it. So the calls that move records
 //! never decode one: an append is logged as the bytes that arrived, and a read wraps the stored bytes in a
-//! response. tonic's generated servers cannot do that, so these calls are served by hand, in `records.rs` and
-//! `work.rs`. `build.rs` lists them, and leaves them out of the generated servers.
+//! response. tonic's generated servers cannot do that, so these calls are served by hand, in `records.rs`,
+//! `follow_partitions.rs` and `work.rs`. `build.rs` lists them, and leaves them out of the generated servers.
 //!
 //! All other calls are small, and go to the generated servers. Their handlers are in `services.rs`, `topics.rs`
 //! and `subscriptions.rs`, and a call that is added to a `.proto` file does not compile until it has a handler.
@@ -11,6 +11,7 @@
 //! The port has no codes of its own. The broker's `Error` becomes a status that carries its reason and outcome.
 
 mod codec;
+mod follow_partitions;
 mod health;
 mod records;
 mod request_fields;
@@ -90,6 +91,9 @@ impl Protocol for Api {
             }
             "/raftlog.v1.LogService/Read" => records::read(call, body).boxed(),
             "/raftlog.v1.LogService/Follow" => records::follow(call, body, head.headers).boxed(),
+            "/raftlog.v1.LogService/FollowPartitions" => {
+                follow_partitions::follow(call, body).boxed()
+            }
             "/raftlog.v1.LogService/FindByKey" => records::find(call, body).boxed(),
             "/raftlog.v1.SubscriptionService/Receive" => work::receive(call, body).boxed(),
             "/raftlog.v1.SubscriptionService/Settle" => work::settle(call, body).boxed(),

@@ -155,14 +155,22 @@ pub(super) async fn follow(call: Call, body: Body, headers: HeaderMap) -> Result
     let pin = topic_pin(&headers)?;
     let (partition_id, pages) =
         call.broker.reader.follow::<AsReadResponse>(call.caller, request, pin).await?;
-    let keep_charge = move |_: &_| {
-        let _kept_with_the_stream = &charge;
-    };
-    let mut response = streaming_response(as_they_are_taken(pages.err_into()).inspect(keep_charge));
+    let mut response = page_stream(pages, charge);
     if let Some(id) = partition_id {
         response.headers_mut().insert(TOPIC_ID_KEY, id.0.into());
     }
     Ok(response)
+}
+
+/// The response of a call that follows. The request stays charged for as long as the stream is open.
+pub(super) fn page_stream(
+    pages: impl Stream<Item = Result<Framed, Error>> + Send + 'static,
+    request_charge: Charge,
+) -> Response {
+    let keep_charge = move |_: &_| {
+        let _kept_with_the_stream = &request_charge;
+    };
+    streaming_response(as_they_are_taken(pages.err_into()).inspect(keep_charge))
 }
 
 /// Builds a page only when few earlier pages are waiting for the socket.
@@ -218,7 +226,7 @@ fn read_request(request: v1::ReadRequest) -> Result<ReadRequest, Status> {
 
 /// A `ReadResponse` or a `FindByKeyResponse` on the wire, with each record still encoded.
 #[derive(Message)]
-struct RawPage {
+pub(super) struct RawPage {
     #[prost(message, repeated, tag = 1)]
     records: Vec<RawRecord>,
     #[prost(uint64, tag = 2)]
@@ -247,7 +255,14 @@ fn raw_records(records: Vec<StoredRecord>) -> Vec<RawRecord> {
     records.into_iter().map(raw).collect()
 }
 
-struct AsReadResponse;
+impl From<Page> for RawPage {
+    /// Only a Kafka query gives a page whole batches.
+    fn from(Page { records, batches: _, next, end }: Page) -> Self {
+        Self { records: raw_records(records), next_offset: next.0, end_offset: end.0 }
+    }
+}
+
+pub(super) struct AsReadResponse;
 
 impl PageFormat for AsReadResponse {
     type Encoded = Framed;
@@ -259,10 +274,8 @@ impl PageFormat for AsReadResponse {
         delimited(numbers.encoded_len() + delimited(record.encoded.len()))
     }
 
-    fn encode(Page { records, next, end }: Page, permit: PagePermit) -> Framed {
-        let page =
-            RawPage { records: raw_records(records), next_offset: next.0, end_offset: end.0 };
-        Framed::new(&page).holding(permit)
+    fn encode(page: Page, permit: PagePermit) -> Framed {
+        Framed::new(&RawPage::from(page)).holding(permit)
     }
 }
 
@@ -301,7 +314,8 @@ mod tests {
     #[test]
     fn a_page_is_the_apis_own_message() {
         let (stored, decoded) = sample();
-        let page = Page { records: vec![stored], next: Offset(201), end: Offset(300) };
+        let page =
+            Page { records: vec![stored], next: Offset(201), end: Offset(300), ..Page::default() };
         let response: v1::ReadResponse =
             AsReadResponse::encode(page, PagePermit::default()).decode().unwrap();
         let records = vec![decoded];

@@ -8,6 +8,7 @@ use raftlog_broker::{
 use raftlog_core::Offset;
 use raftlog_proto::v1::reset_group_request::To;
 use raftlog_proto::{Failure, v1};
+use raftlog_runtime::error::Error;
 use tonic::{Request, Response};
 
 use crate::grpc::request_fields::{AT_THE_END, consistency};
@@ -15,16 +16,18 @@ use crate::grpc::services::generated::group_service_server::GroupService;
 use crate::grpc::services::generated::topic_service_server::TopicService;
 use crate::grpc::services::{Answer, Handlers, caller_and_message, empty, partition_message};
 
-fn settings_change(settings: Option<v1::TopicSettings>) -> SettingsChange {
+fn settings_change(settings: Option<v1::TopicSettings>) -> Result<SettingsChange, Error> {
     let settings = settings.unwrap_or_default();
-    SettingsChange {
+    let compression = v1::Compression::try_from(settings.compression);
+    Ok(SettingsChange {
         partitions: settings.partitions,
         max_age_ms: settings.max_age_ms,
         max_bytes: settings.max_bytes,
         compact: settings.compact,
         keep_tombstones_ms: settings.keep_tombstones_ms,
         node_retention: settings.node_retention,
-    }
+        compression: compression.map_err(|_| Error::unsupported("compression"))?,
+    })
 }
 
 fn producer_message(NamedProducer { id, partitions }: NamedProducer) -> v1::NamedProducer {
@@ -46,7 +49,7 @@ impl TopicService for Handlers {
         request: Request<v1::CreateTopicRequest>,
     ) -> Answer<v1::CreateTopicResponse> {
         let (caller, request) = caller_and_message(request);
-        let settings = settings_change(request.settings);
+        let settings = settings_change(request.settings)?;
         self.broker.topics.create(&caller, request.topic, settings).await?;
         empty()
     }
@@ -72,7 +75,7 @@ impl TopicService for Handlers {
         request: Request<v1::UpdateTopicRequest>,
     ) -> Answer<v1::UpdateTopicResponse> {
         let (caller, request) = caller_and_message(request);
-        let change = Change::Update(settings_change(request.settings));
+        let change = Change::Update(settings_change(request.settings)?);
         self.broker.topics.change(&caller, &request.topic, request.revision, change).await?;
         empty()
     }

@@ -6,11 +6,11 @@ use axum::response::Response;
 use bytesize::ByteSize;
 use maud::{Markup, html};
 use raftlog_broker::types::Partition;
-use raftlog_broker::{Overview, Start};
+use raftlog_broker::{Figures, Overview, Start};
 use raftlog_core::Offset;
 use raftlog_proto::Failure;
 use raftlog_runtime::error::Error;
-use raftlog_runtime::format::{counted, nearest, quoted, retention};
+use raftlog_runtime::format::{compression, counted, nearest, quoted, retention};
 use raftlog_runtime::since;
 use serde::Deserialize;
 
@@ -48,9 +48,8 @@ async fn render_list(
     let (mut topics, metadata) = visit.broker.budgets().work.spawn_listing(select).await;
     let has_more = topics.len() > TOPICS_PER_PAGE;
     topics.truncate(TOPICS_PER_PAGE);
-    let names = Vec::from_iter(topics.iter().map(|topic| &*topic.name));
-    let overviews = visit.broker.topics.overviews(&metadata, &names).await?;
-    let rows = overviews.iter().map(|partitions| figures(partitions));
+    let totals = visit.broker.topics.totals(&metadata, topics.clone()).await?;
+    let rows = totals.iter().map(figures);
     let body = html! {
         h1 { "Topics" }
         form class="filter" action="/topics" {
@@ -85,17 +84,12 @@ fn figure_names() -> Markup {
     html! { th { "records" } th { "size" } th title="Over the last minute" { "records/s" } }
 }
 
-/// The cells under [`figure_names`], for some partitions together.
-fn figures(overviews: &[Overview]) -> Markup {
-    let is_estimate = overviews.iter().any(|overview| overview.is_estimate);
-    let has_gaps = overviews.iter().any(|overview| overview.partition.has_gaps);
-    let records = overviews.iter().map(|overview| overview.amount.records).sum();
-    let bytes = overviews.iter().map(|overview| overview.amount.bytes).sum();
-    let rate: f64 = overviews.iter().map(|overview| overview.records_per_second).sum();
+/// The cells under [`figure_names`].
+fn figures(figures: &Figures) -> Markup {
     html! {
-        td { @if is_estimate && has_gaps { "about " } (number(records)) }
-        td { @if is_estimate { "about " } (ByteSize(bytes)) }
-        td { (format!("{rate:.1}")) }
+        td { @if figures.are_records_estimated { "about " } (number(figures.amount.records)) }
+        td { @if figures.are_bytes_estimated { "about " } (ByteSize(figures.amount.bytes)) }
+        td { (format!("{:.1}", figures.records_per_second)) }
     }
 }
 
@@ -196,13 +190,13 @@ async fn render_topic(visit: &Visit, mut filter: RecordFilter) -> Result<Page, E
         if partitions.len() > 1 { "--partition P --before OFFSET" } else { "--before OFFSET" };
     let body = html! {
         h1 { (name) }
-        p { (counted(partitions.len() as u64, "partition")) ", " (retention(&partitions[0].topic.settings.into())) }
+        p { (counted(partitions.len() as u64, "partition")) ", " (retention(&partitions[0].topic.settings.into())) ", compression: " (compression(&partitions[0].topic.settings.into())) }
         div class="scrolls" { table {
             tr { th { "partition" } (figure_names()) th { "first offset" } th { "end offset" } }
             @for overview @ Overview { partition, .. } in &overviews {
                 tr {
                     td { a href=(url(&topic_url(name), &[("partition", &partition.number.to_string())])) { (partition.number) } }
-                    (figures(std::slice::from_ref(overview)))
+                    (figures(&overview.figures))
                     td { (partition.first) }
                     td { (partition.end) }
                 }

@@ -1,5 +1,6 @@
 //! The clients that use conditions, group positions and delays, and what they saw.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -16,7 +17,7 @@ use crate::grpc::record;
 
 /// As a read's `max_records`, leaves the size of the page to the node.
 pub const NO_RECORD_LIMIT: u32 = 0;
-const FENCED: &str = "fenced";
+pub(super) const FENCED: &str = "fenced";
 pub(super) const DELAYED: &str = "delayed";
 const LAST_DELAYED: &str = "last delayed";
 
@@ -28,8 +29,13 @@ pub struct Applications {
     pub pace: Arc<Pace>,
 }
 
+/// A value that [`number`] reads. It is long enough that every codec saves something.
+pub(super) fn padded(number: impl Display) -> String {
+    format!("{number:<64}")
+}
+
 pub(super) fn number(stored: &StoredRecord) -> u64 {
-    str::from_utf8(&stored.record.as_ref().unwrap().value).unwrap().parse().unwrap()
+    str::from_utf8(&stored.record.as_ref().unwrap().value).unwrap().trim_end().parse().unwrap()
 }
 
 pub(super) fn is_within_limits<T>(result: Result<T, Error>) -> Result<bool, Error> {
@@ -87,7 +93,8 @@ impl Applications {
     pub async fn fence(self, mut rng: StdRng) -> Result<(), Error> {
         let mut expected = 0;
         while self.goes_on(&mut rng).await {
-            let answer = self.client.append_if(FENCED, expected, vec![record("")]).await;
+            let answer =
+                self.client.append_if(FENCED, expected, vec![record(padded(expected))]).await;
             match self.unless_forgotten(answer) {
                 Ok(None) => _ = self.history.lock().possible_wins.insert(expected),
                 Ok(Some(appended)) => {
@@ -130,7 +137,7 @@ impl Applications {
             let due_ms = now_ms() + rng.random_range(-100..2500);
             self.history.lock().due_ms.push(due_ms);
             let time = UNIX_EPOCH + Duration::from_millis(due_ms as u64);
-            let records = vec![record(serial.to_string())];
+            let records = vec![record(padded(serial))];
             if !self.append_at(DELAYED, time, records).await? {
                 self.history.lock().refused_delays += 1;
             }

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use parking_lot::Mutex;
+use raftlog_core::Inspection;
 use raftlog_proto::Failure;
 use raftlog_proto::v1::{AppendRequest, Record, StoredRecord};
 use rand::RngExt;
@@ -100,6 +101,11 @@ impl Clients {
     /// Notes what a fault of a minority has cost the others.
     pub fn note_disruption(&self, disruption: String) {
         self.history.lock().disruptions.push(disruption);
+    }
+
+    /// Notes the forms in which a node's log holds batches.
+    pub fn take_census(&self, log: &Inspection) {
+        self.history.lock().census.take(log);
     }
 
     pub fn has_appended(&self) -> bool {

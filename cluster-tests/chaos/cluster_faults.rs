@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 
+use super::log_of;
 use super::nemesis::Fault::{self, *};
 use super::nemesis::Nemesis;
 use crate::faults::{WornFile, flip};
@@ -34,6 +35,23 @@ impl Nemesis<'_> {
         for node in &mut self.cluster.nodes {
             node.configure(toml).await;
         }
+    }
+
+    pub(super) async fn finish_upgrade(&mut self) {
+        self.cluster.settle().await;
+        // It is refused while a member that has just restarted is out of reach.
+        let client = self.cluster.client();
+        wait_until("the upgrade", async || client.finish_upgrade().await.is_ok()).await;
+    }
+
+    /// Stops a follower for as long as it takes to read its log.
+    pub(super) async fn take_census(&mut self) {
+        self.cluster.settle().await;
+        let follower = self.cluster.follower().await;
+        let node = &mut self.cluster.nodes[follower];
+        node.stop().await;
+        log_of(node).inspect(|log| self.clients.take_census(log));
+        self.cluster.start_all().await;
     }
 
     /// Takes a node out, dead or alive, and later adds a blank one of the same name.

@@ -1,22 +1,25 @@
 //! The clients on the Kafka port: idempotent producers, and a member of a group.
 //!
 //! The producers write to the same topic as the others, so the same validators judge their records.
+//! Each batch is in a codec of its own.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use kafka_protocol::messages::{InitProducerIdRequest, ProduceRequest};
 use kafka_protocol::records::Record;
 use rand::RngExt;
 use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
 use tokio::time::{sleep, timeout};
 
 use super::clients::{Clients, TOPIC};
 use super::history::Fate;
-use crate::kafka::{self, Connection, MemberIdentity, text};
+use crate::kafka::{self, Codec, Connection, MemberIdentity, text};
 
 /// Connects to a node, by its number.
 pub type Dial = Arc<dyn Fn(usize) -> BoxFuture<'static, io::Result<Connection>> + Send + Sync>;
@@ -25,14 +28,18 @@ pub(super) const GROUP: &str = "kafka";
 const MAX_IN_FLIGHT: usize = 5;
 const UNKNOWN_MEMBER: i16 = 25;
 /// The codes on which a real producer retries its oldest batch. Any other would end it.
-const RETRIABLE: [i16; 5] = [3, 6, 7, 19, 56];
+pub(super) const RETRIABLE: [i16; 5] = [3, 6, 7, 19, 56];
 /// The codes that tell a producer that it or its batch is forgotten, and that it needs a new id.
-const FORGOTTEN: [i16; 2] = [-1, 45];
+pub(super) const FORGOTTEN: [i16; 2] = [-1, 45];
 
 #[derive(Clone)]
 pub(super) struct KafkaClient {
     pub clients: Arc<Clients>,
     pub dial: Dial,
+}
+
+pub(super) fn in_any_codec(batch: &[u8], rng: &mut StdRng) -> Bytes {
+    kafka::packed(batch, *Codec::ALL.choose(rng).unwrap()).into()
 }
 
 impl KafkaClient {
@@ -53,7 +60,7 @@ impl KafkaClient {
     }
 
     /// `None` if the run ends first.
-    async fn new_producer_id(&self, rng: &mut StdRng) -> Option<i64> {
+    pub async fn new_producer_id(&self, rng: &mut StdRng) -> Option<i64> {
         loop {
             let answer = self.on_any_node(rng, async |node| {
                 node.call(1, &InitProducerIdRequest::default().with_transactional_id(None)).await
@@ -89,8 +96,8 @@ impl KafkaClient {
                     key: Some(record.key.clone()),
                     ..kafka::record(record.value.clone())
                 });
-                let request =
-                    kafka::produce_request(TOPIC, kafka::batch((id, epoch, sequence), converted));
+                let batch = kafka::batch((id, epoch, sequence), converted);
+                let request = kafka::produce_request(TOPIC, in_any_codec(&batch, &mut rng));
                 unanswered.push_back((self.clients.begin(&records), request));
                 sequence += records.len() as i32;
             }

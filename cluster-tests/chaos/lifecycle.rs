@@ -14,6 +14,7 @@ use rand::rngs::StdRng;
 use tokio::time::sleep;
 
 use super::applications::{Applications, is_within_limits};
+use super::compression::any_compression;
 use super::model::{MARK, Seen, Step, serial_of};
 
 const KEYS: u8 = 6;
@@ -175,6 +176,9 @@ impl Lifecycle {
             Some(if self.rng.random_bool(0.2) { self.rng.random_range(500..5000) } else { 0 });
         settings.keep_tombstones_ms =
             settings.compact().then(|| [1, 86_400_000][self.rng.random_range(0..2)]);
+        if self.shared.has_version_3().await {
+            settings.set_compression(any_compression(&mut self.rng));
+        }
         if is_new {
             self.client().create_topic(&self.topic(), settings).await?;
         }
@@ -204,6 +208,11 @@ impl Lifecycle {
             let is_erased = is_within_limits(self.client().erase_key(&topic, [key]).await)?;
             self.note(if is_erased { Step::EraseDelayed(key) } else { Step::DelaysUnknown });
         } else {
+            if !pending.is_empty() && self.shared.has_version_3().await {
+                let mut settings = TopicSettings::default();
+                settings.set_compression(any_compression(&mut self.rng));
+                self.client().update_topic(&topic, settings).await?;
+            }
             let (records, noted) = self.batch();
             let time = SystemTime::now() + Duration::from_secs(10 * 86_400);
             let is_stored = self.shared.append_at(&topic, time, records).await?;

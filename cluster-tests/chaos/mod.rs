@@ -22,12 +22,16 @@
 mod applications;
 mod clients;
 mod cluster_faults;
+mod compression;
 mod history;
 mod kafka;
+mod kafka_reader;
+mod kafka_table;
 mod lifecycle;
 mod minorities;
 mod model;
 mod nemesis;
+mod old_cluster;
 mod pace;
 mod producers;
 mod readers;
@@ -50,6 +54,7 @@ use futures_util::FutureExt;
 pub use history::{FEW_POSITIONS, Fate, History};
 pub use nemesis::Fault;
 use nemesis::Nemesis;
+use raftlog_core::{DataDir, Inspection};
 pub use replicas::take_replicas;
 use tokio::time::timeout;
 pub use validators::violations;
@@ -70,16 +75,19 @@ pub struct Report {
 }
 
 /// One run on a fresh cluster. Eight seeds in a row cover both sizes and both write paths, with
-/// and without relays. With `root`, each node has a file system of its own, and disks fail too.
+/// and without relays. Every other eight begin at cluster version 2, and finish the upgrade after a
+/// quarter of the episodes. With `root`, each node has a file system of its own, and disks fail too.
 /// If `only` names any faults, no episode begins with another.
 pub async fn run(seed: u64, episodes: u32, root: bool, only: &[Fault]) -> Report {
     let size = [3, 5][seed as usize / 2 % 2];
     let write_path = WRITE_PATHS[seed as usize % 2];
     // Through a relay a dead node's port stays open, so some runs do without.
     let has_relays = seed % 8 < 6;
+    let version = [3, 2][seed as usize / 8 % 2];
     let threads = format!("limits.client_threads={}", seed % 3);
     println!(
-        "seed {seed}: {size} nodes, {write_path}, {threads}, relays: {has_relays}, root: {root}"
+        "seed {seed}: {size} nodes at version {version}, {write_path}, {threads}, \
+         relays: {has_relays}, root: {root}"
     );
     let volumes: Vec<Volume> = (0..size).filter(|_| root).map(|_| Volume::new(600)).collect();
     let mut cluster = Cluster::of(size)
@@ -91,16 +99,24 @@ pub async fn run(seed: u64, episodes: u32, root: bool, only: &[Fault]) -> Report
         .build();
     volumes.iter().zip(&mut cluster.nodes).for_each(|(volume, node)| volume.host(node));
     let network = if has_relays { Some(Network::between(&mut cluster).await) } else { None };
-    cluster.start_all().await;
+    match version {
+        2 => old_cluster::start_at_version_2(&mut cluster).await,
+        _ => cluster.start_all().await,
+    }
 
     let workload = start_workload(&cluster, seed);
     let clients = workload.clients.clone();
     let mut nemesis = Nemesis::new(&mut cluster, clients, network.as_ref(), &volumes, seed);
     nemesis.only = only.to_vec();
-    for _ in 0..episodes {
+    for episode in 0..episodes {
+        if version == 2 && episode == episodes / 4 {
+            nemesis.take_census().await;
+            nemesis.finish_upgrade().await;
+        }
         nemesis.episode().await;
     }
     nemesis.heal();
+    nemesis.take_census().await;
     let faults = std::mem::take(&mut nemesis.counts);
     drop(nemesis);
     conclude(&mut cluster, workload, faults).await
@@ -160,11 +176,19 @@ async fn examine(cluster: &mut Cluster, history: &mut History) {
         for file in node.all_files() {
             history.search_file(&std::fs::read(file).unwrap());
         }
+        if let Some(log) = log_of(node) {
+            history.search_log(&log);
+        }
         let inspection = node.inspect().await;
         history.unrecovered.extend(
             (inspection.code != Some(0)).then(|| inspection.json()["problems"].to_string()),
         );
     }
+}
+
+/// The log of a stopped node. If it does not open, `raftlog inspect` says why.
+fn log_of(node: &Node) -> Option<Inspection> {
+    Inspection::of(&DataDir::open(&node.data_dir).ok()?).ok()
 }
 
 impl Report {
@@ -189,6 +213,11 @@ impl Report {
             "delayed batches",
         ];
         self.violations.is_empty() && kinds.iter().all(|kind| self.work[kind] > 0)
+    }
+
+    /// How much of a kind of work was done.
+    pub fn count(&self, kind: &str) -> u64 {
+        self.work[kind]
     }
 
     #[track_caller]

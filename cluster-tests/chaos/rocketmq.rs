@@ -8,13 +8,13 @@ use rand::RngExt;
 use rand::rngs::StdRng;
 use tokio::time::{sleep, timeout};
 
-use super::applications::{Applications, NO_RECORD_LIMIT, number};
+use super::applications::{Applications, NO_RECORD_LIMIT, number, padded};
 use super::history::Messages;
 use crate::rocketmq::pb::Code;
 use crate::rocketmq::pb::transaction_end::Resolution;
 use crate::rocketmq::{self, RocketMq, code, in_transaction, next_check};
 
-const TOPIC: &str = "messages";
+pub(super) const TOPIC: &str = "messages";
 const PAUSE: Duration = Duration::from_millis(50);
 /// Longer than the pause between a node's first two questions.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(6);
@@ -68,7 +68,7 @@ impl MessageProducer {
     /// Some answers are dropped, to force a retry.
     async fn send(&mut self, serial: u64, is_transaction: bool) -> String {
         let adjust = if is_transaction { in_transaction } else { |_: &mut _| () };
-        let message = rocketmq::message(TOPIC, &serial.to_string(), serial.to_string(), adjust);
+        let message = rocketmq::message(TOPIC, &serial.to_string(), padded(serial), adjust);
         let mut first = None;
         loop {
             match self.any_node().send(vec![message.clone()]).await {

@@ -10,14 +10,14 @@ use rand::RngExt;
 use rand::rngs::StdRng;
 use tokio::time::sleep;
 
-use super::applications::{Applications, DELAYED, NO_RECORD_LIMIT, number};
+use super::applications::{Applications, DELAYED, NO_RECORD_LIMIT, number, padded};
 use super::history::queue::{LEASE, Lease, Said, key_of};
 use crate::grpc::record;
 use crate::queue::settlement;
 
-const JOBS: &str = "jobs";
-const DONE: &str = "jobs done";
-const DEAD: &str = "jobs dead";
+pub(super) const JOBS: &str = "jobs";
+pub(super) const DONE: &str = "jobs done";
+pub(super) const DEAD: &str = "jobs dead";
 const NAME: &str = "workers";
 const WAIT: Duration = Duration::from_millis(200);
 
@@ -88,7 +88,7 @@ impl Workers {
             next = serials[serials.len() - 1] + 1;
             let job = |&serial: &usize| Record {
                 key: Vec::from_iter(key_of(serial)).into(),
-                ..record(serial.to_string())
+                ..record(padded(serial))
             };
             let receipt =
                 producers[partition].send_batch(serials.iter().map(job).collect()).await?;
@@ -143,8 +143,7 @@ impl Workers {
         let has_counted = match action {
             Some(action) => self.client().settle(vec![settlement(delivery, action)]).await?[0],
             None => {
-                let done =
-                    Transaction::new().append(DONE, vec![record(serial(delivery).to_string())]);
+                let done = Transaction::new().append(DONE, vec![record(padded(serial(delivery)))]);
                 match self.client().transact(done.ack(delivery.lease.clone())).await {
                     Err(error) if error.reason() == Some(Reason::LeaseLost) => false,
                     outcome => self.shared.unless_forgotten(outcome)?.is_some(),

@@ -17,6 +17,8 @@ use super::applications::Applications;
 use super::clients::{Clients, Load};
 use super::history::History;
 use super::kafka::{Dial, KafkaClient};
+use super::kafka_reader::SessionReader;
+use super::kafka_table::TableProducer;
 use super::lifecycle::Lifecycle;
 use super::rocketmq::MessageProducer;
 use super::throwaway_groups::ThrowawayGroups;
@@ -75,6 +77,11 @@ impl Workload {
         let history = clients.history.clone();
         let pace = clients.pace.clone();
         let applications = Applications { client: client(), history, pace };
+        let operator = Applications { client: client(), ..applications.clone() };
+        writers.spawn(
+            "the changer of compression",
+            clients.clone().must_succeed(operator.change_compression(rng(21))),
+        );
         if may_lose_records {
             return Self { clients, applications, writers, readers };
         }
@@ -146,6 +153,11 @@ impl Workload {
             self.writers.spawn("a Kafka producer", client.clone().produce(rng(1)));
             self.writers.spawn("a Kafka producer", client.clone().produce(rng(2)));
             self.writers.spawn("a Kafka group member", client.clone().commit(rng(3)));
+            let shared = self.applications.clone();
+            let producer = TableProducer { shared, kafka: client.clone(), rng: rng(5) };
+            let table = producer.run_beside(SessionReader::new(client.clone(), rng(6)));
+            self.writers
+                .spawn("the table's producer or reader", self.clients.clone().must_succeed(table));
             if self.clients.load.groups_expire_after.is_some() {
                 let shared = self.applications.clone();
                 let groups = ThrowawayGroups { shared, kafka: client, rng: rng(4) };

@@ -254,6 +254,9 @@ impl Run<'_> {
 
     fn check_states_are_equal(&mut self) -> Result<(), Violation> {
         self.wait_for_equal_states()?;
+        if let Ok(log) = self.nemesis.cluster.world.machines[0].drive.log() {
+            self.clients.take_census(&log);
+        }
         self.clients.pace.set_paused(false);
         Ok(())
     }
@@ -294,6 +297,7 @@ impl Run<'_> {
         for host in self.nemesis.cluster.hosts() {
             let drive = &self.nemesis.cluster.world.machines[host].drive;
             drive.read_files(|content| history.search_file(content));
+            drive.log().iter().for_each(|log| history.search_log(log));
         }
         history.max_clock_lead_ms = self.nemesis.max_clock_lead_ms;
         history.max_clock_lag_ms = self.nemesis.max_clock_lag_ms;

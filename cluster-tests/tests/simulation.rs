@@ -6,6 +6,17 @@ use std::process::{Command, Stdio};
 use cluster_tests::build_example;
 use serde_json::Value;
 
+/// The seeds together must have met each of these.
+const MIXED_WORK: [&str; 7] = [
+    "logged appends without headers",
+    "logged entries that appends share",
+    "logged plain batches",
+    "logged packed API batches",
+    "logged packed Kafka batches",
+    "logged repacked Kafka batches",
+    "incremental fetches",
+];
+
 #[test]
 fn a_seed_alone_decides_the_history() {
     let simulation = build_example("simulate");
@@ -13,7 +24,7 @@ fn a_seed_alone_decides_the_history() {
         let mut command = Command::new(&simulation);
         command.args(["--seed", seed, "--json"]).stdout(Stdio::piped()).spawn().unwrap()
     };
-    let [first, first_again, second, _] = ["7", "7", "8", "9"].map(start).map(|run| {
+    let [first, first_again, second, third] = ["7", "7", "8", "9"].map(start).map(|run| {
         let output = run.wait_with_output().unwrap();
         let report: Value = serde_json::from_slice(&output.stdout).unwrap();
         assert!(output.status.success(), "{report}");
@@ -22,6 +33,10 @@ fn a_seed_alone_decides_the_history() {
     });
     assert_eq!(first, first_again);
     assert_ne!(first["history_digest"], second["history_digest"]);
+    for kind in MIXED_WORK {
+        let has_it = |report: &Value| report["work"][kind].as_u64().unwrap() > 0;
+        assert!([&first, &second, &third].into_iter().any(has_it), "there were no {kind}");
+    }
 }
 
 #[test]

@@ -1,13 +1,18 @@
 //! What the clients did and saw during a run. Times are from its start, on one clock.
 
+mod census;
 pub mod queue;
+pub mod table;
 mod throwaways;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
 
+use census::Census;
 use queue::Queue;
+use raftlog_core::Inspection;
+use table::Table;
 pub use throwaways::{FEW_POSITIONS, KafkaGroups, Throwaways};
 
 use super::model::{Step, serials_in};
@@ -148,6 +153,8 @@ pub struct History {
     pub messages: Messages,
     pub throwaways: Throwaways,
     pub kafka_groups: KafkaGroups,
+    pub table: Table,
+    pub census: Census,
 }
 
 impl History {
@@ -181,13 +188,25 @@ impl History {
             ("transactions", self.queue.done.len()),
             ("dead letters", self.queue.dead.len()),
             ("delayed batches", self.due_ms.len() - self.refused_delays),
+            ("incremental fetches", self.table.incremental_fetches),
+            ("packed batches fetched", self.table.packed_batches),
         ];
-        counts.into_iter().map(|(kind, count)| (kind, count as u64)).collect()
+        counts
+            .into_iter()
+            .chain(self.census.counts())
+            .map(|(kind, count)| (kind, count as u64))
+            .collect()
     }
 
     /// Takes one of a node's files, once the run has ended.
     pub fn search_file(&mut self, content: &[u8]) {
         self.serials_in_files.extend(serials_in(content));
+    }
+
+    /// Takes a node's log, once the run has ended. Its files do not show what its packed batches hold.
+    pub fn search_log(&mut self, log: &Inspection) {
+        self.census.take(log);
+        census::unpack_all(log, |records| self.search_file(records));
     }
 
     /// No record below this need be in the replicas.

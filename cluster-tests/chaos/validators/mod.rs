@@ -1,6 +1,7 @@
 //! One validator for each guarantee. Each is a pure function of a history.
 
 mod queue;
+mod table;
 #[cfg(test)]
 mod tests;
 mod throwaways;
@@ -12,7 +13,7 @@ use super::history::{Append, Fate, Find, History, Value};
 
 type Validator = fn(&History) -> Result<(), String>;
 
-pub const VALIDATORS: [(&str, Validator); 26] = [
+pub const VALIDATORS: [(&str, Validator); 28] = [
     ("nothing acknowledged is lost", nothing_is_lost),
     ("nothing is doubled or made up", nothing_is_doubled),
     ("offsets have no gaps", no_gaps),
@@ -39,6 +40,8 @@ pub const VALIDATORS: [(&str, Validator); 26] = [
     ("new groups get room", throwaways::new_groups_get_room),
     ("one node's retention deletes nothing", records_are_kept),
     ("timestamps are near the true time", timestamps_are_true),
+    ("a Kafka record keeps its partition and offset", table::rows_keep_their_places),
+    ("a fetch skips only superseded records", table::fetches_skip_only_superseded_rows),
 ];
 
 /// Nodes let their clocks differ by 2 s, and carry each other's forward by clocks that drift.

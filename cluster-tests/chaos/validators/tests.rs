@@ -3,6 +3,7 @@
 use raftlog_client::{Action, Reason};
 
 use super::super::history::queue::{Lease, Queue, Said};
+use super::super::history::table::{Page, Row, Table};
 use super::super::history::{Delivery, Read};
 use super::*;
 
@@ -40,6 +41,7 @@ fn breaks(expected: &[&str], spoil: impl FnOnce(&mut History)) {
         deliveries: vec![Delivery { serial: 0, timestamp_ms: 50, seen_ms: 51 }],
         delayed_end: 1,
         queue: good_queue(),
+        table: good_table(),
         ..History::default()
     };
     spoil(&mut history);
@@ -68,6 +70,14 @@ fn good_queue() -> Queue {
         dead: vec![1],
         redriven: vec![1],
     }
+}
+
+/// The first of three records is superseded, and a fourth was never acknowledged.
+fn good_table() -> Table {
+    let row = |serial, key, offset| Row { partition: 0, key, value: value(serial), offset };
+    let rows = vec![row(0, 7, Some(0)), row(1, 8, Some(1)), row(2, 7, Some(2)), row(3, 9, None)];
+    let page = Page { partition: 0, offsets: 0..3, records: vec![(1, value(1)), (2, value(2))] };
+    Table { rows, pages: vec![page], ..Table::default() }
 }
 
 fn everywhere(history: &mut History, change: impl Fn(&mut Vec<(u64, Value)>)) {
@@ -305,4 +315,25 @@ fn a_timestamp_that_no_clock_of_a_majority_explains_is_caught() {
         history.max_stamp_lag_ms = 60_000;
         history.max_clock_lag_ms = 60_000;
     });
+}
+
+#[test]
+fn a_fetched_record_that_is_made_up_doubled_or_moved_is_caught() {
+    let fetch = |fetched: &'static [(u64, u64)]| {
+        move |history: &mut History| {
+            let records = fetched.iter().map(|&(offset, serial)| (offset, value(serial)));
+            history.table.pages[0].records.extend(records);
+        }
+    };
+    breaks(&[], fetch(&[(3, 3)]));
+    breaks(&[VALIDATORS[26].0], fetch(&[(3, 4)]));
+    breaks(&[VALIDATORS[26].0], fetch(&[(3, 3), (4, 3)]));
+    breaks(&[VALIDATORS[26].0], fetch(&[(3, 0)]));
+    breaks(&[VALIDATORS[26].0], |history| history.table.pages[0].partition = 1);
+}
+
+#[test]
+fn a_fetch_that_skips_a_keys_latest_record_or_is_out_of_order_is_caught() {
+    breaks(&[VALIDATORS[27].0], |history| _ = history.table.pages[0].records.pop());
+    breaks(&[VALIDATORS[27].0], |history| history.table.pages[0].records.reverse());
 }

@@ -73,10 +73,15 @@ impl Drive {
         copy.files().iter().for_each(|(path, _)| copy.damage(path, |content| visit(content)));
     }
 
+    /// The log as it would be if the power failed now.
+    pub fn log(&self) -> raftlog_core::Result<Inspection> {
+        let copy = self.disk.after_power_cut(&mut random::fork());
+        Inspection::of(&copy.open_data_dir(Path::new(DATA_DIR))?)
+    }
+
     /// What `raftlog inspect` would find wrong with the log if the power failed now.
     pub fn inspect(&self) -> raftlog_core::Result<()> {
-        let copy = self.disk.after_power_cut(&mut random::fork());
-        let log = Inspection::of(&copy.open_data_dir(Path::new(DATA_DIR))?)?;
+        let log = self.log()?;
         log.vote.and(log.ending)?;
         log.segments.iter().try_for_each(|segment| {
             let (LogIndex(first), LogIndex(last)) = segment.entries().into_inner();

@@ -2,7 +2,9 @@
 //!
 //! The files in `fixtures` are never regenerated. `fixtures/README.md` says what they hold.
 
+mod checks;
 mod v2;
+mod v3;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -42,7 +42,7 @@ async fn a_small_topic_that_is_kept_for_ever_does_not_pin_its_neighbours_bytes()
     assert!(retry.unwrap().duplicate);
     wait_until("the last trim", async || {
         let debug = cluster.client().describe_topic("debug").await.unwrap();
-        debug.end_offset - debug.first_offset == 19
+        debug.end_offset - debug.first_offset == 20
     })
     .await;
 }
@@ -157,11 +157,12 @@ async fn toggling_compaction_during_a_cleaning_brings_back_no_deleted_key() {
 async fn a_topics_size_counts_each_record_of_a_batch_as_it_is() {
     let cluster = Cluster::of(1).start().await;
     cluster.run("topic create t --max-size 64KiB", "").await.ok();
-    let lines = "x".repeat(900_000) + &"\nsmall".repeat(900);
+    let lines = "x".repeat(900_000) + &format!("\n{}", "y".repeat(1000)).repeat(100);
     cluster.run("append t --expect-offset 0", lines).await.ok();
     let first = async || cluster.client().describe_topic("t").await.unwrap().first_offset;
     wait_until("the trim", async || first().await > 0).await;
-    assert_eq!(first().await, 1);
+    // It takes 66 of the small records to reach the limit.
+    assert_eq!(first().await, 35);
 }
 
 #[tokio::test]

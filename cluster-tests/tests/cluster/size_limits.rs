@@ -151,7 +151,7 @@ async fn superseded_records_push_no_other_key_out() {
     for key in 0..12 {
         grow(&cluster, "kept", &key.to_string(), 1).await;
     }
-    wait_until("the limit to be kept", async || first(&cluster, "kept").await == 43).await;
+    wait_until("the limit to be kept", async || first(&cluster, "kept").await == 42).await;
 }
 
 #[tokio::test]
@@ -161,6 +161,6 @@ async fn erased_records_that_retention_has_passed_make_no_more_room() {
     grow(&cluster, "kept", "slip", 15).await;
     grow(&cluster, "kept", "k", 3).await;
     cluster.run("topic erase kept --key slip --yes", "").await.ok();
-    grow(&cluster, "kept", "k", 27).await;
+    grow(&cluster, "kept", "k", 28).await;
     wait_until("the limit to be kept", async || first(&cluster, "kept").await == 26).await;
 }

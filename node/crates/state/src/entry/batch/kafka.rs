@@ -146,8 +146,14 @@ pub fn has_valid_checksum(batch: &[u8]) -> bool {
 pub fn stamp(batch: &mut [u8], first_offset: i64, timestamp_ms: i64) {
     match Header::parse(batch) {
         Ok((header, _)) if header.has_append_time() => {
-            Header { base_offset: first_offset, latest_time_ms: timestamp_ms, ..header }
-                .write(batch)
+            // Some clients ignore the bit, and go by the base time.
+            Header {
+                base_offset: first_offset,
+                base_time_ms: timestamp_ms,
+                latest_time_ms: timestamp_ms,
+                ..header
+            }
+            .write(batch)
         }
         // The checksum covers neither the offset nor the leader's epoch.
         _ => {

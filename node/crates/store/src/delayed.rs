@@ -180,9 +180,9 @@ impl Store {
         now_ms: i64,
     ) -> Result<Vec<Bytes>, Unreadable> {
         let has_headers = self.state().version() >= Version::THIRD;
-        let (purpose, bare_body): (_, fn(&[u8], u64, i64) -> Bytes) = match again {
-            Again::ToDeliver => (Purpose::Deliver, delivery_body),
-            Again::ToRelocate => (Purpose::Relocate, relocation_body),
+        let (purpose, bare_body) = match again {
+            Again::ToDeliver => (Purpose::Deliver, delivery_body as fn(&[u8], _, _) -> _),
+            Again::ToRelocate => (Purpose::Relocate, relocation_body as _),
         };
         let mut reader = DelayedReader::new(self);
         let mut bodies = Vec::new();

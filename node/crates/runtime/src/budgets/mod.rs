@@ -23,7 +23,7 @@ use std::sync::Arc;
 pub use admission::{Admission, ClientQuota, Intake, Permit, WhenFull};
 pub use pages::{PageBudget, PagePermit};
 pub use throttle::{RateSample, Throttle};
-pub use unpacking::{Reservation, SMALL_UNPACKED_BYTES, UnpackBudget};
+pub use unpacking::{Reservation, UnpackBudget};
 pub use work::{Resource, WorkLimiter};
 
 use crate::env::Env;

@@ -13,7 +13,7 @@ use crate::net::MemoryPool;
 
 const BUDGET_BYTES: usize = 48 << 20;
 /// So little needs no reservation, since each thread unpacks one batch at a time.
-pub const SMALL_UNPACKED_BYTES: usize = 256 << 10;
+const SMALL_UNPACKED_BYTES: usize = 256 << 10;
 
 pub struct UnpackBudget {
     queue: Mutex<Queue>,

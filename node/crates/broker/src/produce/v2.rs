@@ -22,7 +22,7 @@ impl Appender {
         producer: Option<ProducerView<'_>>,
         KafkaPayload { bytes, summary, .. }: KafkaPayload,
     ) -> Result<ValidatedBatch, Error> {
-        let work_bytes = summary.bytes_to_open(&bytes);
+        let work_bytes = summary.bytes_to_open();
         let unpacking = self.node.budgets().unpacking.clone();
         let convert = move || {
             let _memory = unpacking.reserve(work_bytes);

@@ -264,3 +264,21 @@ fn the_topics_limit_holds_for_the_batch_in_the_topics_codec() {
     assert!(checked_by(&rules(None), sent.clone()).is_ok());
     assert_eq!(checked_by(&rules(Some(Codec::None)), sent).err(), Some(Code::MessageTooLarge));
 }
+
+#[test]
+fn a_batch_that_some_client_would_misread_is_stored_in_the_usual_form() {
+    let regular = three_records();
+    let (header, records) = regular.split_at(HEADER_BYTES);
+    // A record begins with two bytes of length.
+    let with_attribute = [header, &records[..2], &[0x80], &records[3..]].concat();
+    let with_padded_length = [header, &[records[0], records[1] | 0x80, 0], &records[2..]].concat();
+    for odd in [with_attribute, with_padded_length] {
+        assert_eq!(checked(with_valid_header(odd)).unwrap().bytes, regular);
+    }
+
+    let mut two_members = packed(&regular[..500], 1);
+    Codec::Gzip.pack(&regular[500..], &mut two_members);
+    let stored = checked(with_valid_header(two_members)).unwrap().bytes;
+    let unpacked = Codec::Gzip.unpack(&stored[HEADER_BYTES..], records.len()).unwrap().unwrap();
+    assert_eq!((&unpacked.bytes[..], unpacked.is_portable), (records, true));
+}

@@ -208,7 +208,7 @@ impl StoredBatch {
 
     /// The memory and the work that opening takes. Zero if the records lie in the log as they are read.
     pub fn bytes_to_open(&self) -> usize {
-        self.summary.as_ref().map_or(0, |summary| summary.bytes_to_open(&self.payload))
+        self.summary.as_ref().map_or(0, PayloadSummary::bytes_to_open)
     }
 
     /// Whether any of the records may have been erased.

@@ -42,8 +42,8 @@ struct CheckedRecords {
     header: Header,
     summary: PayloadSummary,
     sums: BatchProducer,
-    /// The records' offsets count up from zero, as all but some very old clients have them.
-    has_regular_offsets: bool,
+    /// The records are canonical, and their offsets count up from zero, as nearly all clients have them.
+    is_regular: bool,
 }
 
 impl Incoming {
@@ -84,14 +84,14 @@ impl Incoming {
     ) -> Result<KafkaPayload, KafkaError> {
         let codec = self.check_header(rules)?;
         let packed = &self.bytes[HEADER_BYTES..];
-        // The records may be renumbered, and then packed anew.
-        let reserve_for = |unpacked_bytes: usize| {
-            unpacking.reserve(3 * unpacked_bytes + codec.setup_bytes(packed))
-        };
+        // The records may be made regular, and then packed anew.
+        let reserve_for =
+            |unpacked_bytes: usize| unpacking.reserve(3 * unpacked_bytes + codec.setup_bytes());
         if codec == Codec::None {
             let _memory = self.needs_a_codec(rules).then(|| reserve_for(packed.len()));
             *work_bytes += packed.len();
-            return self.to_payload(rules, codec, packed);
+            let is_portable = true;
+            return self.to_payload(rules, codec, packed, is_portable);
         }
         let guess = (LIKELY_RATIO * packed.len()).clamp(MIN_GUESS_BYTES, limits::BATCH_BYTES);
         let retry = (guess < limits::BATCH_BYTES).then_some(limits::BATCH_BYTES);
@@ -99,10 +99,10 @@ impl Incoming {
             let _memory = reserve_for(limit);
             let unpacked = codec.unpack(packed, limit);
             let unpacked_bytes =
-                if let Ok(Some(records)) = &unpacked { records.len() } else { limit };
-            *work_bytes += codec.setup_bytes(packed) + unpacked_bytes;
+                if let Ok(Some(records)) = &unpacked { records.bytes.len() } else { limit };
+            *work_bytes += codec.setup_bytes() + unpacked_bytes;
             if let Some(records) = unpacked.map_err(|_| malformed("it does not unpack"))? {
-                return self.to_payload(rules, codec, &records);
+                return self.to_payload(rules, codec, &records.bytes, records.is_portable);
             }
         }
         Err(KafkaError::new(Code::MessageTooLarge, "the batch unpacks to more than 8 MiB"))
@@ -129,21 +129,19 @@ impl Incoming {
         rules: &Rules,
         codec: Codec,
         records: &[u8],
+        is_portable: bool,
     ) -> Result<KafkaPayload, KafkaError> {
-        let CheckedRecords { header, summary, sums, has_regular_offsets } =
+        let CheckedRecords { header, summary, sums, is_regular } =
             self.check_records(rules, codec, records)?;
         let stored_codec = rules.codec.unwrap_or(codec);
-        if stored_codec == codec
-            && has_regular_offsets
-            && codec.is_read_by_all_clients(&self.bytes[HEADER_BYTES..])
-        {
+        if stored_codec == codec && is_regular && is_portable {
             let summary =
                 Payload::of_kafka_batch(self.bytes[..].into(), codec, records.len(), summary)
                     .summary;
             return Ok(KafkaPayload { bytes: self.with_header(header), summary, sums });
         }
         let records =
-            if has_regular_offsets { Cow::Borrowed(records) } else { renumbered(records)?.into() };
+            if is_regular { Cow::Borrowed(records) } else { made_regular(records)?.into() };
         let Payload { summary, bytes } =
             Payload::of_kafka_records(header, &records, stored_codec, summary);
         limits::check_size("batch", bytes.len(), rules.max_bytes, "bytes in its topic's codec")?;
@@ -169,7 +167,7 @@ impl Incoming {
         let mut header =
             Header { attributes: codec as i16 | time_bit, latest_time_ms: i64::MIN, ..self.header };
         let mut summary = Summary::new(self.producer.is_some());
-        let mut has_regular_offsets = true;
+        let mut is_regular = true;
         let mut converted = Vec::new();
         let mut converted_bytes = 0;
         for offset_delta in 0..header.record_count {
@@ -180,7 +178,7 @@ impl Incoming {
             summary.add(&converted)?.check(MAX_KEY_BYTES)?;
             converted_bytes += record_field_bytes(converted.len());
             limits::check_size("batch", converted_bytes, limits::BATCH_BYTES, "bytes")?;
-            has_regular_offsets &= record.offset_delta == offset_delta;
+            is_regular &= record.is_canonical && record.offset_delta == offset_delta;
             header.latest_time_ms = header.latest_time_ms.max(time_ms);
         }
         if !records.is_empty() {
@@ -188,18 +186,18 @@ impl Incoming {
         }
         let (summary, sums) = summary.finish();
         let summary = PayloadSummary { converted_bytes: converted_bytes as u32, ..summary };
-        Ok(CheckedRecords { header, summary, sums, has_regular_offsets })
+        Ok(CheckedRecords { header, summary, sums, is_regular })
     }
 }
 
-fn renumbered(mut records: &[u8]) -> Result<Vec<u8>, KafkaError> {
-    let mut renumbered = Vec::with_capacity(records.len());
+fn made_regular(mut records: &[u8]) -> Result<Vec<u8>, KafkaError> {
+    let mut regular = Vec::with_capacity(records.len());
     let mut offset_delta = 0;
     while !records.is_empty() {
         let mut record = Record::take(&mut records)?;
         record.offset_delta = offset_delta;
-        record.put(&mut renumbered);
+        record.put(&mut regular);
         offset_delta += 1;
     }
-    Ok(renumbered)
+    Ok(regular)
 }

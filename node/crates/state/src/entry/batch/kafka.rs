@@ -11,7 +11,7 @@
 //! | A header NAME with a null value | `raftlog:null:NAME` |
 //! | A header NAME that begins with `raftlog:` | `raftlog:user:NAME` |
 //!
-//! Stored batches go to consumers unopened, so the parser takes nothing that a consumer would refuse.
+//! Stored batches go to consumers unopened, so the parser refuses or points out all that a consumer would misread.
 
 use bytes::{Buf, BufMut};
 use prost::encoding::{decode_varint, encode_varint, encoded_len_varint};
@@ -195,6 +195,8 @@ fn take_nullable<'a>(rest: &mut &'a [u8]) -> Result<Option<&'a [u8]>, Failure> {
 pub struct Record<'a> {
     time_delta_ms: i64,
     pub offset_delta: i32,
+    /// It is encoded just as [`Self::put`] would encode it. Some clients misread an attribute, or a padded number.
+    pub is_canonical: bool,
     /// The key, the value and the headers.
     content: &'a [u8],
 }
@@ -203,21 +205,33 @@ impl<'a> Record<'a> {
     /// Takes the next record off a batch's unpacked records.
     #[inline]
     pub fn take(records: &mut &'a [u8]) -> Result<Self, Failure> {
+        let bytes_before = records.len();
         let mut content = take_nullable(records)?.unwrap_or_default();
-        let _attributes =
-            content.split_off_first().ok_or_else(|| malformed("a record is empty"))?;
+        let attributes =
+            *content.split_off_first().ok_or_else(|| malformed("a record is empty"))?;
         let time_delta_ms = take_long(&mut content)?;
         let offset_delta = take_int(&mut content)?;
-        Ok(Self { time_delta_ms, offset_delta, content })
+        let record = Self { time_delta_ms, offset_delta, is_canonical: false, content };
+        let length = record.length();
+        let is_shortest =
+            bytes_before - records.len() == encoded_len_varint(zigzag(length as i64)) + length;
+        Ok(Self { is_canonical: attributes == 0 && is_shortest, ..record })
+    }
+
+    /// The fields between the length and the content.
+    fn numbers(&self) -> [u64; 3] {
+        let attributes = 0;
+        [attributes, zigzag(self.time_delta_ms), zigzag(self.offset_delta.into())]
+    }
+
+    fn length(&self) -> usize {
+        self.numbers().map(encoded_len_varint).iter().sum::<usize>() + self.content.len()
     }
 
     /// Adds the record to a batch's unpacked records.
     pub fn put(&self, records: &mut Vec<u8>) {
-        let attributes = 0;
-        let numbers = [attributes, zigzag(self.time_delta_ms), zigzag(self.offset_delta.into())];
-        let length = numbers.map(encoded_len_varint).iter().sum::<usize>() + self.content.len();
-        encode_varint(zigzag(length as i64), records);
-        numbers.into_iter().for_each(|number| encode_varint(number, records));
+        encode_varint(zigzag(self.length() as i64), records);
+        self.numbers().into_iter().for_each(|number| encode_varint(number, records));
         records.extend_from_slice(self.content);
     }
 

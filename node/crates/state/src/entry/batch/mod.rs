@@ -22,6 +22,7 @@ mod values_checksum;
 use std::borrow::Cow;
 
 use bytes::{Buf, BufMut};
+pub use codec::Unpacked;
 pub use payload::Payload;
 use prost::Message;
 use raftlog_core::{Batch, LogIndex, Offset, Placement, crc32c_of};

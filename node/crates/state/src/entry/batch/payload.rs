@@ -25,9 +25,8 @@ impl PayloadSummary {
     }
 
     /// The most memory that [`Payload::open`] takes. Zero if it only borrows the payload.
-    pub fn bytes_to_open(&self, payload: &[u8]) -> usize {
-        let setup_bytes = self.codec().setup_bytes(self.packed_part(payload));
-        setup_bytes + self.unpacked_bytes as usize + self.converted_bytes as usize
+    pub fn bytes_to_open(&self) -> usize {
+        self.codec().setup_bytes() + self.unpacked_bytes as usize + self.converted_bytes as usize
     }
 }
 
@@ -71,7 +70,11 @@ impl<'a> Payload<'a> {
             return Ok(packed.into());
         }
         let unpacked = codec.unpack(packed, self.summary.unpacked_bytes as usize);
-        unpacked.ok().flatten().map(Cow::Owned).ok_or_else(|| malformed("it does not unpack"))
+        unpacked
+            .ok()
+            .flatten()
+            .map(|unpacked| unpacked.bytes.into())
+            .ok_or_else(|| malformed("it does not unpack"))
     }
 
     /// The records, in the form that [`Records`](crate::entry::records::Records) reads.

@@ -1,5 +1,8 @@
 //! Fuzzes the codecs and the parsers of stored batches. `PROPTEST_CASES` sets for how long.
 
+use std::io::Write;
+
+use lz4_flex::frame::{BlockMode, BlockSize, FrameEncoder, FrameInfo};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -32,20 +35,50 @@ fn body_of(payload: Payload<'_>) -> bytes::Bytes {
     append_body(BatchAppend::default(), payload, 0)
 }
 
+fn lz4_frame(frame: FrameInfo, plain: &[u8]) -> Vec<u8> {
+    let mut encoder = FrameEncoder::with_frame_info(frame, Vec::new());
+    encoder.write_all(plain).unwrap();
+    encoder.finish().unwrap()
+}
+
+fn packed(codec: Codec, plain: &[u8]) -> Vec<u8> {
+    let mut packed = Vec::new();
+    codec.pack(plain, &mut packed);
+    packed
+}
+
 proptest! {
     #[test]
     fn each_codec_unpacks_what_it_has_packed_and_stops_at_its_limit(plain in vec(0..4_u8, 1..100_000), codec in select(&Codec::ALL[..])) {
-        let mut packed = Vec::new();
-        codec.pack(&plain, &mut packed);
-        prop_assert!(codec.is_read_by_all_clients(&packed));
+        let packed = packed(codec, &plain);
         prop_assert_eq!(codec.unpack(&packed, plain.len() - 1).unwrap(), None);
-        prop_assert_eq!(codec.unpack(&packed, plain.len()).unwrap(), Some(plain));
+        prop_assert_eq!(codec.unpack(&packed, plain.len()).unwrap(), Some(Unpacked { bytes: plain, is_portable: true }));
     }
 
     #[test]
     fn no_bytes_make_a_codec_panic_or_pass_its_limit(codec in select(&Codec::ALL[..]), magic in select(vec![&b""[..], b"\x1f\x8b\x08", b"\x04\x22\x4d\x18", b"\x28\xb5\x2f\xfd", b"\x82SNAPPY\0"]), rest: Vec<u8>) {
         let unpacked = codec.unpack(&[magic, &rest].concat(), 1000).ok().flatten();
-        prop_assert!(unpacked.unwrap_or_default().len() <= 1000);
+        prop_assert!(unpacked.is_none_or(|unpacked| unpacked.bytes.len() <= 1000));
+    }
+
+    #[test]
+    fn an_lz4_frame_with_any_options_unpacks(plain in vec(0..4_u8, 1..150_000), [is_linked, is_large, has_size, has_checksums]: [bool; 4]) {
+        let frame = FrameInfo::new()
+            .block_mode(if is_linked { BlockMode::Linked } else { BlockMode::Independent })
+            .block_size(if is_large { BlockSize::Max4MB } else { BlockSize::Max64KB })
+            .content_size(has_size.then_some(plain.len() as u64))
+            .block_checksums(has_checksums)
+            .content_checksum(has_checksums);
+        let packed = lz4_frame(frame, &plain);
+        prop_assert_eq!(Codec::Lz4.unpack(&packed, plain.len()).unwrap(), Some(Unpacked { bytes: plain, is_portable: !is_linked }));
+    }
+
+    #[test]
+    fn a_mangled_lz4_frame_with_checksums_gives_no_other_bytes(plain in vec(0..4_u8, 1..1000), at: Index, flipped in 1..=255_u8) {
+        let mut packed = lz4_frame(FrameInfo::new().block_checksums(true).content_checksum(true), &plain);
+        *at.get_mut(&mut packed) ^= flipped;
+        let unpacked = Codec::Lz4.unpack(&packed, 2000).ok().flatten();
+        prop_assert!(unpacked.is_none_or(|unpacked| unpacked.bytes == plain));
     }
 
     #[test]
@@ -89,10 +122,32 @@ fn records_that_packing_would_not_shrink_stay_plain() {
 }
 
 #[test]
-fn an_empty_lz4_batch_counts_for_the_blocks_of_its_decoder() {
-    let with_block_size = |id: u8| Codec::Lz4.setup_bytes(&[0x04, 0x22, 0x4d, 0x18, 0x60, id << 4]);
-    assert_eq!(with_block_size(4), 128 << 10);
-    assert_eq!(with_block_size(7), 8 << 20);
+fn forms_that_some_client_misreads_are_not_portable() {
+    let in_two_parts = |codec| [packed(codec, b"ab"), packed(codec, b"cd")].concat();
+    let mut other_versions = packed(Codec::Snappy, b"abcd");
+    other_versions[8..16].reverse();
+    let huge_window = b"\x28\xb5\x2f\xfd\x00\xa0\x21\x00\x00abcd".to_vec();
+    let mut empty_block = packed(Codec::Lz4, b"abcd");
+    let end_mark = empty_block.len() - 4;
+    empty_block.splice(end_mark..end_mark, [0, 0, 0, 0x80]);
+    for (codec, odd) in [
+        (Codec::Gzip, in_two_parts(Codec::Gzip)),
+        (Codec::Zstd, in_two_parts(Codec::Zstd)),
+        (Codec::Zstd, huge_window),
+        (Codec::Snappy, other_versions),
+        (Codec::Lz4, empty_block),
+    ] {
+        let expected = Unpacked { bytes: b"abcd".to_vec(), is_portable: false };
+        assert_eq!(codec.unpack(&odd, 100).ok().flatten(), Some(expected), "{odd:?}");
+    }
+}
+
+#[test]
+fn an_lz4_frame_with_no_end_mark_is_refused() {
+    let mut frame = packed(Codec::Lz4, b"abcd");
+    frame.truncate(frame.len() - 4);
+    frame.extend([1, 0, 0, 0, 0]);
+    assert!(Codec::Lz4.unpack(&frame, 100).is_err());
 }
 
 #[test]

@@ -113,7 +113,7 @@ async fn a_compressed_message_that_is_broken_or_unpacks_too_far_is_refused() {
 }
 
 #[tokio::test]
-async fn a_node_asks_its_clients_for_small_frames() {
+async fn a_node_asks_for_small_frames_but_takes_large_ones() {
     let frame = |kind: u8, flags: u8, stream: u32, payload: &[u8]| {
         let length = (payload.len() as u32).to_be_bytes();
         [&length[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
@@ -128,4 +128,18 @@ async fn a_node_asks_its_clients_for_small_frames() {
     socket.read_exact(&mut settings).await.unwrap();
     let max_frame_size = settings.chunks(6).find(|setting| setting[1] == 5).unwrap();
     assert_eq!(max_frame_size[2..], 16_384_u32.to_be_bytes());
+    // The connection's window has been widened by the time that the settings are acknowledged.
+    let mut acknowledgement_and_window = [0; 22];
+    socket.read_exact(&mut acknowledgement_and_window).await.unwrap();
+
+    let path = b"/raftlog.v1.LogService/Append";
+    let headers = [&b"\x83\x86\x04\x1d"[..], path, b"\x01\x01x\x0f\x10\x10application/grpc"];
+    let request = batch_of("t", vec![vec![7; 1_000_000].into()]);
+    let frames = [
+        frame(4, 1, 0, &[]),
+        frame(1, 4, 1, &headers.concat()),
+        frame(0, 1, 1, &framed(0, &request.encode_to_vec())),
+    ];
+    socket.write_all(&frames.concat()).await.unwrap();
+    assert_eq!(cluster.nodes[0].local_records("t", 1).await.len(), 1);
 }

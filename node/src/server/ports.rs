@@ -181,18 +181,15 @@ fn client_server() -> Server {
 }
 
 fn peer_server() -> Server {
-    grpc_server()
-        // Clients keep to the default, because a connection's buffer stays as large as its largest
-        // frame.
-        .max_frame_size(1 << 20)
-        .max_concurrent_streams(1 << 16)
-        .initial_stream_window_size(16 << 20)
+    grpc_server().max_concurrent_streams(1 << 16).initial_stream_window_size(16 << 20)
 }
 
 fn grpc_server() -> Server {
     Server::builder()
         // Far above any one stream's window, so that streams that wait do not stall the others.
         .initial_connection_window_size(1 << 30)
+        // Clients are asked for less: see `http2::frame_size`.
+        .max_frame_size(1 << 20)
         // Calls that are given up on, however many, must not take their connection's others with
         // them.
         .http2_max_pending_accept_reset_streams(Some(MAX_CANCELLED_UNSEEN))

@@ -12,6 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tonic::transport::server::Connected;
 
 use crate::net::connection::Connection;
+use crate::net::http2::frame_size::{ChangedSettings, added_buffer_bytes};
 use crate::net::http2::receipts::WithReceipts;
 use crate::net::http2::windows::{FrameScanner, Windows};
 use crate::net::memory::{Charge, Meter};
@@ -33,11 +34,12 @@ pub struct Origin<Q> {
 pub struct Metered<Q> {
     connection: WithReceipts<Connection>,
     origin: Origin<Q>,
-    /// Only on a port that serves gRPC to clients.
+    /// These two only on a port that serves gRPC to clients.
     frames: Option<FrameScanner>,
+    settings: Option<ChangedSettings>,
     has_yielded: bool,
-    /// For the connection itself.
-    _charge: Charge,
+    /// For the connection itself, and its read buffer.
+    charge: Charge,
     _slot: ClientSlot<Q>,
 }
 
@@ -54,8 +56,9 @@ impl<Q: Clone> Metered<Q> {
             connection: WithReceipts::new(connection, to_acknowledge),
             origin: Origin { quota: slot.quota().clone(), windows: Windows::new(&meter), meter },
             frames: port.serves_clients_calls().then(FrameScanner::new),
+            settings: port.serves_clients_calls().then(ChangedSettings::default),
             has_yielded: false,
-            _charge: charge,
+            charge,
             _slot: slot,
         }
     }
@@ -99,7 +102,11 @@ impl<Q: Unpin> AsyncRead for Metered<Q> {
         self.meter().received.count(read.len());
         if let Some(frames) = &mut self.frames {
             let cost = frames.scan(read);
+            let bytes = CONNECTION_BYTES + added_buffer_bytes(frames.largest_frame_bytes);
             self.origin.windows.arrived(cost);
+            if bytes > self.charge.bytes() {
+                self.charge.resize(bytes);
+            }
         }
         Poll::Ready(Ok(()))
     }
@@ -120,7 +127,13 @@ impl<Q: Unpin> AsyncWrite for Metered<Q> {
         parts: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         self.meter().check_open(context)?;
-        let written = ready!(Pin::new(&mut self.connection).poll_write_vectored(context, parts))?;
+        let changed = self.settings.as_mut().and_then(|settings| settings.in_place_of(&parts[0]));
+        let connection = Pin::new(&mut self.connection);
+        let written = ready!(match changed {
+            Some(settings) => connection.poll_write(context, &settings),
+            None => connection.poll_write_vectored(context, parts),
+        })?;
+        self.settings.iter_mut().for_each(|settings| settings.note_written(written));
         self.meter().sent.count(written);
         Poll::Ready(Ok(written))
     }

@@ -1,6 +1,6 @@
 //! The workarounds below the HTTP/2 library.
 //!
-//! gRPC runs on tonic, tonic on hyper, and hyper on the `h2` crate. A node needs five things for which `h2`
+//! gRPC runs on tonic, tonic on hyper, and hyper on the `h2` crate. A node needs six things for which `h2`
 //! has no setting, and gets them by reading or changing the bytes between `h2` and the socket. Each relies
 //! on behaviour that `h2` does not promise. So the version of `h2` is pinned, and each file here has tests
 //! that run the real `h2` and fail if an assumption breaks. Run them before you move the pin.
@@ -25,6 +25,11 @@
 //!
 //! - reads ahead of the call, and hands the call each DATA frame as one chunk, neither split nor joined.
 //!
+//! **[`frame_size`]**, on the gRPC ports for clients. `h2` closes a connection whose frames are larger than it
+//! has asked for. It is set to take large ones, and its request is changed. Assumes that `h2`
+//!
+//! - begins by writing its whole SETTINGS frame from one buffer.
+//!
 //! **[`receipts`]**, on every gRPC port. `h2` stays silent during a slow upload, and the caller would give
 //! the node up. A small frame is slipped into the output twice a second. Assumes that `h2`
 //!
@@ -33,6 +38,7 @@
 //! - as a client, takes a WINDOW_UPDATE that it has not earned.
 
 pub mod authority;
+pub mod frame_size;
 mod frames;
 pub mod goaway;
 pub mod preface;

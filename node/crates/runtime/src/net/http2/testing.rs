@@ -42,6 +42,7 @@ pub async fn begin_call(socket: impl Socket + 'static) -> (ResponseFuture, SendS
 /// Starts an `h2` server, and returns the first call that it accepts.
 pub async fn accept_call(socket: impl Socket + 'static) -> (RecvStream, SendResponse<Bytes>) {
     let mut builder = h2::server::Builder::new();
+    builder.max_frame_size(1 << 20);
     builder.initial_window_size(WIDE_BYTES as u32);
     builder.initial_connection_window_size(WIDE_BYTES as u32);
     let mut server = builder.handshake(socket).await.unwrap();

@@ -79,11 +79,17 @@ pub(crate) struct FrameScanner {
     header_filled: usize,
     /// What is left of a payload, or of the preface.
     bytes_to_skip: usize,
+    pub(crate) largest_frame_bytes: usize,
 }
 
 impl FrameScanner {
     pub(crate) fn new() -> Self {
-        Self { header: [0; FRAME_HEADER_BYTES], header_filled: 0, bytes_to_skip: PREFACE_BYTES }
+        Self {
+            header: [0; FRAME_HEADER_BYTES],
+            header_filled: 0,
+            bytes_to_skip: PREFACE_BYTES,
+            largest_frame_bytes: 0,
+        }
     }
 
     /// The cost of the DATA frames that begin in these bytes.
@@ -102,6 +108,7 @@ impl FrameScanner {
             };
             self.header_filled = 0;
             self.bytes_to_skip = header.payload_bytes;
+            self.largest_frame_bytes = self.largest_frame_bytes.max(header.payload_bytes);
             if header.kind == DATA {
                 cost += cost_of_frame(header.payload_bytes);
             }

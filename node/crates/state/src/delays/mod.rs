@@ -11,6 +11,7 @@
 //! A *held* batch has no time yet: it is delivered when its producer commits it. Its place in the schedule
 //! is after all real times.
 
+mod by_partition;
 mod due;
 mod schedule;
 

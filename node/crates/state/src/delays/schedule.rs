@@ -9,6 +9,7 @@ use imbl::{OrdMap, OrdSet};
 use itertools::Itertools;
 use raftlog_core::{LogIndex, PartitionId};
 
+use crate::delays::by_partition::ByPartition;
 use crate::delays::due::{Due, is_held};
 use crate::entry::ENTRY_OVERHEAD_BYTES;
 use crate::entry::batch::Extent;
@@ -38,21 +39,22 @@ impl EntryRef {
     }
 }
 
-#[derive(Clone, Default)]
-struct OfPartition {
+/// What a deleted partition has left to free.
+#[derive(Clone)]
+struct Deleted {
     dues: OrdSet<Due>,
-    held_count: usize,
+    entries: OrdSet<(LogIndex, Due)>,
 }
 
 #[derive(Clone, Default)]
 pub struct Schedule {
-    /// These three also have the batches of `deleted`.
+    /// These two also have the batches of `deleted`.
     pending: OrdMap<Due, EntryRef>,
-    entries: OrdSet<(LogIndex, Due)>,
     times_by_id: OrdMap<u64, i64>,
-    by_partition: OrdMap<Option<PartitionId>, OfPartition>,
-    /// The batches that deleted partitions have left.
-    deleted: OrdMap<PartitionId, OrdSet<Due>>,
+    dues: ByPartition<Due>,
+    entries: ByPartition<(LogIndex, Due)>,
+    held_counts: OrdMap<Option<PartitionId>, usize>,
+    deleted: OrdMap<PartitionId, Deleted>,
     count: usize,
     held_count: usize,
 }
@@ -76,7 +78,7 @@ impl Schedule {
     }
 
     pub fn count_in(&self, partition: PartitionId) -> usize {
-        self.by_partition.get(&Some(partition)).map_or(0, |batches| batches.dues.len())
+        self.dues.of(Some(partition)).map_or(0, OrdSet::len)
     }
 
     /// The held batches. Those that have waited longest come first.
@@ -99,9 +101,10 @@ impl Schedule {
 
     /// Soonest first.
     pub fn pending(&self) -> impl Iterator<Item = (Due, EntryRef)> {
-        self.pending_after(None)
+        self.dues.iter().map(|due| (due, self.pending[&due]))
     }
 
+    /// Unlike [`Self::pending`], it goes through the batches that have yet to be swept.
     pub fn pending_after(&self, last: Option<Due>) -> impl Iterator<Item = (Due, EntryRef)> {
         let later = self.pending.range(after(last)).map(|(due, batch)| (*due, *batch));
         later.filter(|(_, batch)| self.lives(batch))
@@ -113,14 +116,14 @@ impl Schedule {
         partitions: impl Iterator<Item = PartitionId>,
         last: Option<Due>,
     ) -> impl Iterator<Item = (Due, EntryRef)> {
-        let tables = partitions.map(Some).chain([None]).filter_map(|id| self.by_partition.get(&id));
-        let dues = tables.map(move |batches| batches.dues.range(after(last))).kmerge();
+        let tables = partitions.map(Some).chain([None]).filter_map(|id| self.dues.of(id));
+        let dues = tables.map(move |dues| dues.range(after(last))).kmerge();
         dues.map(|due| (*due, self.pending[due]))
     }
 
     /// The pending batches, in the order of the entries that hold them.
     pub fn by_entry(&self) -> impl Iterator<Item = (Due, EntryRef)> {
-        self.entries.iter().filter_map(|&(_, due)| Some((due, self.get(due)?)))
+        self.entries.iter().map(|(_, due)| (due, self.pending[&due]))
     }
 
     /// The first entry that holds a pending batch.
@@ -138,35 +141,35 @@ impl Schedule {
     /// The batch must not be pending.
     pub(super) fn insert(&mut self, due: Due, batch: EntryRef) {
         self.pending.insert(due, batch);
-        self.entries.insert((batch.entry, due));
         self.times_by_id.insert(due.id, due.at_ms);
-        let of_partition = self.by_partition.entry(batch.partition).or_default();
-        of_partition.dues.insert(due);
-        of_partition.held_count += usize::from(is_held(due.at_ms));
-        self.held_count += usize::from(is_held(due.at_ms));
+        self.dues.insert(batch.partition, due);
+        self.entries.insert(batch.partition, (batch.entry, due));
         self.count += 1;
+        if is_held(due.at_ms) {
+            *self.held_counts.entry(batch.partition).or_default() += 1;
+            self.held_count += 1;
+        }
     }
 
     /// Returns the batch, if it was pending.
     pub(super) fn remove(&mut self, due: Due) -> Option<EntryRef> {
         let batch = self.get(due)?;
         self.free(due);
-        let of_partition = self.by_partition.get_mut(&batch.partition)?;
-        of_partition.dues.remove(&due);
-        of_partition.held_count -= usize::from(is_held(due.at_ms));
-        if of_partition.dues.is_empty() {
-            self.by_partition.remove(&batch.partition);
-        }
-        self.held_count -= usize::from(is_held(due.at_ms));
+        self.dues.remove(batch.partition, due);
+        self.entries.remove(batch.partition, (batch.entry, due));
         self.count -= 1;
+        if is_held(due.at_ms) {
+            self.held_count -= 1;
+            if let Some(count @ 2..) = self.held_counts.remove(&batch.partition) {
+                self.held_counts.insert(batch.partition, count - 1);
+            }
+        }
         Some(batch)
     }
 
     fn free(&mut self, due: Due) {
-        if let Some(batch) = self.pending.remove(&due) {
-            self.entries.remove(&(batch.entry, due));
-            self.times_by_id.remove(&due.id);
-        }
+        self.pending.remove(&due);
+        self.times_by_id.remove(&due.id);
     }
 
     /// Drops the batches in the entries before `end`.
@@ -177,10 +180,12 @@ impl Schedule {
     }
 
     pub(crate) fn delete_partition(&mut self, id: PartitionId) {
-        if let Some(OfPartition { dues, held_count }) = self.by_partition.remove(&Some(id)) {
-            self.count -= dues.len();
-            self.held_count -= held_count;
-            self.deleted.insert(id, dues);
+        let deleted =
+            Deleted { dues: self.dues.take(Some(id)), entries: self.entries.take(Some(id)) };
+        self.count -= deleted.dues.len();
+        self.held_count -= self.held_counts.remove(&Some(id)).unwrap_or(0);
+        if !deleted.dues.is_empty() {
+            self.deleted.insert(id, deleted);
         }
     }
 
@@ -188,7 +193,9 @@ impl Schedule {
     pub fn sweep(&mut self) -> bool {
         for _ in 0..SWEPT_AT_ONCE {
             let Some(&(id, _)) = self.deleted.get_min() else { return false };
-            match self.deleted[&id].remove_min() {
+            let Deleted { dues, entries } = &mut self.deleted[&id];
+            entries.remove_min();
+            match dues.remove_min() {
                 Some(due) => self.free(due),
                 None => _ = self.deleted.remove(&id),
             }
@@ -201,7 +208,7 @@ impl Schedule {
 impl Schedule {
     pub(crate) fn to_stored(&self) -> stored::Schedule {
         let mut stored = stored::Schedule::default();
-        for (due, EntryRef { entry, extent, partition }) in self.pending() {
+        for (due, EntryRef { entry, extent, partition }) in self.pending_after(None) {
             stored.deliver_at_ms.push(due.at_ms);
             stored.ids.push(due.id);
             stored.entries.push(entry.0);
@@ -235,5 +242,51 @@ impl Schedule {
             schedule.insert(due, EntryRef { entry: LogIndex(entry), extent, partition });
         }
         schedule
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const KEPT: PartitionId = PartitionId(1);
+    const DELETED: PartitionId = PartitionId(2);
+
+    /// Only the last of 1,000 batches is not in the partition that has been deleted.
+    fn after_a_deletion() -> Schedule {
+        let mut schedule = Schedule::default();
+        for id in 0..1000 {
+            let partition = Some(if id == 999 { KEPT } else { DELETED });
+            let batch = EntryRef { entry: LogIndex(id), extent: Extent::default(), partition };
+            schedule.insert(Due { at_ms: 5, id }, batch);
+        }
+        schedule.delete_partition(DELETED);
+        schedule
+    }
+
+    #[test]
+    fn no_answer_depends_on_how_far_the_sweep_has_got() {
+        let mut schedule = after_a_deletion();
+        loop {
+            assert_eq!((schedule.len(), schedule.count_in(DELETED)), (1, 0));
+            assert_eq!(
+                (schedule.oldest_entry(), schedule.with_id(998)),
+                (Some(LogIndex(999)), None)
+            );
+            assert_eq!(schedule.to_stored().ids, [999]);
+            if !schedule.sweep() {
+                break;
+            }
+        }
+    }
+
+    #[test]
+    fn the_sweep_frees_all_that_a_deletion_has_left_in_small_steps() {
+        let mut schedule = after_a_deletion();
+        assert!(schedule.sweep());
+        assert_eq!(schedule.pending.len(), 1000 - SWEPT_AT_ONCE);
+        while schedule.sweep() {}
+        let Schedule { pending, times_by_id, deleted, .. } = &schedule;
+        assert_eq!([pending.len(), times_by_id.len(), deleted.len()], [1, 1, 0]);
     }
 }

@@ -39,3 +39,20 @@ async fn calls_that_time_out_leave_the_others_on_their_connection_alone() {
     append(&log, batch("t", "x")).await.unwrap();
     while pages.message().await.unwrap().unwrap().records.is_empty() {}
 }
+
+#[tokio::test]
+async fn readers_that_together_unpack_more_than_the_budget_all_get_their_records() {
+    const BATCHES: u64 = 30;
+    let cluster = Cluster::of(1).start().await;
+    cluster.run("topic create t --compression zstd", "").await.ok();
+    let log = connect(&cluster.nodes[0]);
+    for _ in 0..BATCHES {
+        append(&log, batch_of("t", vec![vec![0; 500_000].into(); 8])).await.unwrap();
+    }
+    let read =
+        async |number| log.clone().read(from("t", 8 * number + 7)).await.unwrap().into_inner();
+    for (number, page) in (0..).zip(join_all((0..BATCHES).map(read)).await) {
+        let first = page.records.into_iter().next().unwrap();
+        assert_eq!((first.offset, first.record.unwrap().value.len()), (8 * number + 7, 500_000));
+    }
+}

@@ -43,6 +43,7 @@ mod retention;
 mod rocketmq;
 mod security;
 mod setup_mistakes;
+mod shared_entries;
 mod size_limits;
 mod slow_links;
 mod subscriptions;

@@ -149,6 +149,10 @@ impl Following {
                     page
                 }
                 Ok(Polled { next, end, .. }) if is_first || next >= end => {
+                    // The reader now knows its offset, and must hear of it if retention passes that.
+                    if wanted.clamps_to_start {
+                        set.set(&named, Wanted { from: next, clamps_to_start: false, ..wanted });
+                    }
                     F::encode(Page { next, end, ..Page::default() }, PagePermit::default())
                 }
                 Ok(_) => continue,

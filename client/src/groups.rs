@@ -85,7 +85,23 @@ impl Client {
 
     /// Every group's position and lag in every topic, sorted by group and topic.
     pub async fn groups(&self) -> Result<Vec<GroupPosition>, Error> {
-        let request = |page_token| ListGroupsRequest { page_token, ..ListGroupsRequest::default() };
+        self.list_positions("").await
+    }
+
+    /// One group's position and lag in every topic, sorted by topic.
+    pub async fn group(&self, group: &str) -> Result<Vec<GroupPosition>, Error> {
+        let mut positions = self.list_positions(group).await?;
+        // During an upgrade, an older node lists every group.
+        positions.retain(|position| position.group == group);
+        Ok(positions)
+    }
+
+    async fn list_positions(&self, group: &str) -> Result<Vec<GroupPosition>, Error> {
+        let request = |page_token| ListGroupsRequest {
+            page_token,
+            group: group.to_owned(),
+            ..ListGroupsRequest::default()
+        };
         let call =
             |node: Arc<Node>, request| async move { node.admin().list_groups(request).await };
         let mut positions =

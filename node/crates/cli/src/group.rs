@@ -46,11 +46,10 @@ async fn reset(
     consent: Consent,
 ) -> Result<()> {
     let to = target.start();
-    let all_positions = client.groups().await?;
+    let positions = client.group(group).await?;
     let partitions = partition_names(client, topic, target.partition).await?;
-    let is_moved =
-        |position: &&GroupPosition| position.group == group && partitions.contains(&position.topic);
-    let old_positions = Vec::from_iter(all_positions.iter().filter(is_moved));
+    let is_moved = |position: &&GroupPosition| partitions.contains(&position.topic);
+    let old_positions = Vec::from_iter(positions.iter().filter(is_moved));
     // The cluster refuses an offset for several partitions, and says why.
     if partitions.len() == 1 || !matches!(to, Start::Offset(_)) {
         let skipped = unread_before(client, &old_positions, to).await?;
@@ -71,8 +70,11 @@ async fn reset(
             None => say!("{group} is at offset {offset} of {partition}"),
         }
     }
-    if all_positions.iter().all(|position| position.group != group) {
-        let meant = nearest(group, all_positions.iter().map(|position| &position.group));
+    if positions.is_empty() {
+        let all_positions = client.groups().await?;
+        let others =
+            all_positions.iter().map(|position| &position.group).filter(|name| *name != group);
+        let meant = nearest(group, others);
         let question = meant.map(|name| format!(". Did you mean {name}?")).unwrap_or_default();
         say!("{group} is a new group{question}");
     }
@@ -80,8 +82,7 @@ async fn reset(
 }
 
 async fn delete(client: &Client, group: &str, consent: Consent) -> Result<()> {
-    let all_positions = client.groups().await?;
-    let positions = all_positions.iter().filter(|position| position.group == group).count();
+    let positions = client.group(group).await?.len();
     // The cluster refuses to delete a group that has no position, and says why.
     if positions > 0 {
         say!("This deletes group {group} with {}.", counted(positions as u64, "position"));

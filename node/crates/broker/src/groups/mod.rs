@@ -70,6 +70,7 @@ impl Groups {
     pub async fn list_positions(
         &self,
         caller: &Caller,
+        only_group: Option<String>,
         page_token: &str,
         page_size: u32,
     ) -> Result<Listing<GroupPosition>, Error> {
@@ -84,7 +85,7 @@ impl Groups {
         let list = move || {
             let state = shard.state().clone();
             let shown = state
-                .positions_after(last)
+                .positions_after(only_group, last)
                 .filter(|position| access.shows_position(&position.group, &position.partition));
             Listing::take(shown, page_size, |last| {
                 format!("{}\n{}", last.group, last.partition_id.0)

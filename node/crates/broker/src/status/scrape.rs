@@ -62,7 +62,8 @@ impl Status {
         let access = self.node.authenticate(caller).ok();
         let state = shard.state().clone();
         let shown = access.iter().flat_map(|access| {
-            let positions = state.positions_after(None).take(MAX_RANKED_POSITIONS);
+            let (only_group, last) = (None, None);
+            let positions = state.positions_after(only_group, last).take(MAX_RANKED_POSITIONS);
             positions.filter(|position| access.shows_position(&position.group, &position.partition))
         });
         let (groups, omitted_positions) = worst_lags(shown, MAX_GROUP_SERIES);

@@ -157,7 +157,12 @@ impl AdminService for Handlers {
         let Listing { items, next_page_token } = self
             .broker
             .groups
-            .list_positions(&caller, &request.page_token, request.page_size)
+            .list_positions(
+                &caller,
+                Some(request.group).filter(|group| !group.is_empty()),
+                &request.page_token,
+                request.page_size,
+            )
             .await?;
         let message =
             |GroupPosition { group, partition: topic, offset, end_offset, lag, .. }| {

@@ -48,11 +48,15 @@ impl ShardState {
     /// records and the group has not committed yet, the group is shown at the first offset.
     pub fn positions_after(
         &self,
+        only_group: Option<String>,
         last: Option<(String, PartitionId)>,
     ) -> impl Iterator<Item = GroupPosition> {
-        let first_group = last.as_ref().map_or("", |(group, _)| group);
+        let first_group = only_group.as_ref().or(last.as_ref().map(|(group, _)| group));
+        let groups = self.positions.names_from(first_group.map_or("", String::as_str));
+        let groups = groups
+            .take_while(move |group| only_group.as_deref().is_none_or(|only| *only == ***group));
         let mut with_records = PartitionsWithRecords::new();
-        self.positions.names_from(first_group).flat_map(move |group| {
+        groups.flat_map(move |group| {
             let last_shown = last.as_ref().filter(|(name, _)| **name == **group).map(|(_, id)| *id);
             let offsets = self.next_offsets_of(group, &mut with_records);
             let later =

@@ -110,7 +110,10 @@ fn lags_after(last: Option<(String, PartitionId)>) -> Vec<(String, u64)> {
     }
     log.commit("a", "t#1");
     log.commit("b", "other");
-    log.state.positions_after(last).map(|position| (position.partition, position.lag)).collect()
+    log.state
+        .positions_after(None, last)
+        .map(|position| (position.partition, position.lag))
+        .collect()
 }
 
 fn all_lags() -> [(String, u64); 4] {

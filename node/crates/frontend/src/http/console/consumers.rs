@@ -24,7 +24,9 @@ pub struct Paging {
 }
 
 pub async fn groups(visit: Visit, Query(Paging { after }): Query<Paging>) -> Response {
-    let listing = visit.broker.groups.list_positions(&visit.caller, &after, ROWS_PER_PAGE).await;
+    let only_group = None;
+    let listing =
+        visit.broker.groups.list_positions(&visit.caller, only_group, &after, ROWS_PER_PAGE).await;
     visit.answer(listing.map(|Listing { items, next_page_token }| {
         let body = html! {
             h1 { "Consumer groups" }

@@ -19,7 +19,7 @@ impl Client {
             return Ok(());
         }
         let message = format!(
-            "compression needs cluster version {WITH_COMPRESSION}, and the cluster has version {version}"
+            "compression needs cluster version {WITH_COMPRESSION}, and the cluster has version {version}: run `raftlog upgrade finish`"
         );
         Err(Failure::new(Reason::UpgradeRequired, message).into())
     }

@@ -54,3 +54,20 @@ async fn an_unknown_compression_is_refused() {
     assert_eq!(refusal.reason(), Some(Reason::InvalidRequest));
     assert_eq!(cluster.client().topics().await.unwrap(), []);
 }
+
+#[tokio::test]
+async fn a_lower_size_limit_warns_of_all_the_small_packed_records_that_it_deletes() {
+    let cluster = Cluster::of(1).start().await;
+    let log = connect(&cluster.nodes[0]);
+    let values = || vec![vec![b'x'; 1000].into(); 100];
+    cluster.run("topic create t --compression zstd", "").await.ok();
+    for _ in 0..9 {
+        append(&log, batch_of("t", values())).await.unwrap();
+    }
+    cluster.run("topic update t --compression none", "").await.ok();
+    append(&log, batch_of("t", values())).await.unwrap();
+    let updated = cluster.run("topic update t --max-size 64KiB --yes", "").await;
+    assert!(updated.stderr.contains("deletes about 934 of the 1000 records"), "{updated:?}");
+    let first = async || cluster.client().describe_topic("t").await.unwrap().first_offset;
+    cluster_tests::wait_until("the trim", async || first().await == 934).await;
+}

@@ -23,10 +23,13 @@ _TopicChange = (
 _Reset = topics_pb2.ResetGroupRequest | subscription_pb2.ResetSubscriptionRequest
 
 
-def _compression_name(setting: Compression | None) -> str | None:
+def _compression_name(setting: Compression | int | None) -> str | None:
     """The name that the API has for it."""
     if setting is None:
         return None
+    if isinstance(setting, int):
+        # As a topic's settings have it.
+        return topics_pb2.Compression.Name(setting)
     if setting not in get_args(Compression):
         raise ValueError(f"compression is one of {', '.join(get_args(Compression))}, and not {setting!r}")
     return f"COMPRESSION_{setting.upper()}"
@@ -106,7 +109,7 @@ class Admin:
         max_age: Duration | None = None,
         max_bytes: int | None = None,
         compact: bool | None = None,
-        compression: Compression | None = None,
+        compression: Compression | int | None = None,
     ) -> None:
         """Each partition is trimmed to no less than `max_bytes`. With `max_age=0`, age is no limit."""
         settings = topics_pb2.TopicSettings(
@@ -116,7 +119,7 @@ class Admin:
             compact=compact,
             compression=_compression_name(compression),
         )
-        await _v2.check_compression_is_known(self._nodes, compression)
+        await _v2.check_compression_is_known(self._nodes, _compression_name(compression))
         request = topics_pb2.CreateTopicRequest(topic=topic, settings=settings)
         await self._once(
             "TopicService/CreateTopic", request, topics_pb2.CreateTopicResponse, Reason.TOPIC_EXISTS
@@ -130,7 +133,7 @@ class Admin:
         max_age: Duration | None = None,
         max_bytes: int | None = None,
         compact: bool | None = None,
-        compression: Compression | None = None,
+        compression: Compression | int | None = None,
     ) -> None:
         """Changes the settings that are given."""
         settings = topics_pb2.TopicSettings(
@@ -140,7 +143,7 @@ class Admin:
             compact=compact,
             compression=_compression_name(compression),
         )
-        await _v2.check_compression_is_known(self._nodes, compression)
+        await _v2.check_compression_is_known(self._nodes, _compression_name(compression))
         request = topics_pb2.UpdateTopicRequest(topic=topic, settings=settings)
         await self._change_topic("UpdateTopic", request, topics_pb2.UpdateTopicResponse)
 

@@ -21,7 +21,7 @@ async def follow_together_or_each(follower: Follower, stream: FollowPartitions) 
 
 async def check_compression_is_known(nodes: Nodes, setting: str | None) -> None:
     """An older node would ignore the setting, and make the rest of the change."""
-    if setting in (None, "producer"):
+    if setting in (None, "COMPRESSION_UNSPECIFIED", "COMPRESSION_PRODUCER"):
         return
     request = cluster_pb2.DescribeClusterRequest()
     answer = await nodes.call("ClusterService/DescribeCluster", request, cluster_pb2.DescribeClusterResponse)

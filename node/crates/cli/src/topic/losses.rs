@@ -7,8 +7,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use raftlog_client::{Client, Reason, Selection, Start, TopicDetails, TopicSettings};
-use raftlog_runtime::format::counted;
+use raftlog_client::{Client, Reason, Selection, Start, Topic, TopicDetails, TopicSettings};
 use raftlog_state::default_dead_letter_topic;
 
 use crate::consent::Consent;
@@ -82,7 +81,6 @@ async fn describe(client: &Client, topic: &TopicDetails, tightening: Tightening)
     if !tightening.takes_nodes_limits && !tightening.compacts {
         let lost = records_past_limits(client, topic, tightening).await?;
         if lost > 0 {
-            let lost = counted(lost, "record");
             say!(
                 "This deletes about {lost} of the {} in {name}, now or within hours.",
                 records(&amount)
@@ -108,8 +106,8 @@ async fn records_past_limits(
         let measure = |before| client.measure_topic(&topic.name, selection(Some(number), before));
         let all = measure(None).await?;
         let excess_bytes = limits.max_bytes.map_or(0, |limit| all.bytes.saturating_sub(limit));
-        // Rounded down, since a partition keeps at least its limit.
-        let too_many = (all.records as f64 * excess_bytes as f64 / all.bytes.max(1) as f64) as u64;
+        let too_many =
+            oldest_records_within(client, &topic.name, number, partition, excess_bytes).await?;
         let Some(max_age_ms) = limits.max_age_ms.filter(|_| all.records > 0) else {
             lost += too_many;
             continue;
@@ -127,6 +125,30 @@ async fn records_past_limits(
         lost += too_many.max(too_old);
     }
     Ok(lost)
+}
+
+/// How many of a partition's oldest records take no more than `bytes`. An average would not do, since packed
+/// records are many times smaller than plain ones.
+async fn oldest_records_within(
+    client: &Client,
+    topic: &str,
+    number: u32,
+    partition: &Topic,
+    bytes: u64,
+) -> Result<u64> {
+    let mut records = 0;
+    let mut candidates = partition.first_offset + 1..partition.end_offset;
+    while bytes > 0 && !candidates.is_empty() {
+        let before = candidates.start.midpoint(candidates.end);
+        let amount = client.measure_topic(topic, selection(Some(number), Some(before))).await?;
+        if amount.bytes <= bytes {
+            records = amount.records;
+            candidates.start = before + 1;
+        } else {
+            candidates.end = before;
+        }
+    }
+    Ok(records)
 }
 
 /// The dead-letter topics whose retention changes with that of `source`. A topic whose `max_age` differs

@@ -96,7 +96,7 @@ pub struct Settings {
     /// How long a tombstone outlives the records that it deleted [default: 1d]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     keep_tombstones: Option<Duration>,
-    /// How new batches are stored [default: producer]
+    /// How new batches are stored. A new topic has `producer`
     #[arg(long, value_enum, value_name = "CODEC")]
     compression: Option<CompressionChoice>,
 }

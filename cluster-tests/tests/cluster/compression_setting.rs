@@ -71,3 +71,23 @@ async fn a_lower_size_limit_warns_of_all_the_small_packed_records_that_it_delete
     let first = async || cluster.client().describe_topic("t").await.unwrap().first_offset;
     cluster_tests::wait_until("the trim", async || first().await == 934).await;
 }
+
+#[tokio::test]
+async fn a_large_packed_topic_is_counted_without_its_erased_records() {
+    let cluster = Cluster::of(1).start().await;
+    cluster.run("topic create t --compression lz4", "").await.ok();
+    let client = cluster.client();
+    let records =
+        Vec::from_iter((0..10_000).map(|number| keyed(&(number % 1000).to_string(), "value")));
+    let fill = async || client.append("t", records.clone()).await.unwrap();
+    fill().await;
+    for key in ["0", "31", "999"] {
+        client.erase_key("t", key).await.unwrap();
+        fill().await;
+    }
+    let erased = 10 + 20 + 30;
+    assert_eq!(
+        client.measure_topic("t", Selection::default()).await.unwrap().records,
+        40_000 - erased
+    );
+}

@@ -37,6 +37,21 @@ impl Candidates {
         Some(offset.max(Offset(range * OFFSETS_PER_RANGE)))
     }
 
+    /// Those of a batch's records that may be such a record. None after the last of them is gone through.
+    pub fn among<'a>(
+        &self,
+        batch: &Batch,
+        mut records: impl Iterator<Item = (Offset, &'a [u8])>,
+    ) -> impl Iterator<Item = &'a [u8]> {
+        let mut from = batch.first;
+        std::iter::from_fn(move || {
+            let next = self.next_from(from).filter(|&next| next < batch.end())?;
+            let (offset, record) = records.find(|(offset, _)| *offset >= next)?;
+            from = offset.plus(1);
+            Some(record)
+        })
+    }
+
     pub fn touch(&self, batch: &Batch) -> bool {
         self.next_from(batch.first).is_some_and(|offset| offset < batch.end())
     }

@@ -175,7 +175,11 @@ pub fn measure(
                     was_purged = true;
                     return Ok(false);
                 };
-                if is_cut || stored.may_have_erased(&erased) {
+                if let Some(candidates) = candidates.as_ref().filter(|_| !is_cut) {
+                    for record in candidates.among(batch, stored.open(store)?.records()) {
+                        records -= u64::from(is_erased(&erased, placement, record)?);
+                    }
+                } else if is_cut || stored.may_have_erased(&erased) {
                     records = 0;
                     for (_, record) in
                         stored.open(store)?.records().filter(|(offset, _)| offsets.contains(offset))

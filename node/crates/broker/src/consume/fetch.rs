@@ -65,8 +65,6 @@ enum FetchRetry {
     Throttle { bytes: u64 },
     /// The page's one record is larger than its share of the budget. Wait for a larger share.
     LargeRecord { bytes: usize },
-    /// The budget has left the page too small to be worth unpacking its first batch for. Wait for a larger share.
-    LargeBatch { bytes: usize },
     /// The scan has met damage. Have it repaired, then retry.
     Unreadable(Unreadable),
 }
@@ -104,19 +102,13 @@ impl Reader {
                     self.wait_for_throttle(shard, bytes).await;
                     may_throttle = false;
                 }
-                Err(FetchRetry::LargeRecord { .. } | FetchRetry::LargeBatch { .. })
-                    if large_record == LargeRecord::Refuse =>
-                {
+                Err(FetchRetry::LargeRecord { .. }) if large_record == LargeRecord::Refuse => {
                     let problem = "the page has no room for its first record";
                     return Err(Error::Overloaded(problem.into()));
                 }
                 Err(FetchRetry::LargeRecord { bytes }) => {
                     scan.limits = Limits { records: 1, bytes };
                     reserved = Some(self.node.budgets().pages.wait_for(bytes).await?);
-                }
-                Err(FetchRetry::LargeBatch { bytes }) => {
-                    scan.limits.bytes = scan.limits.bytes.min(bytes);
-                    reserved = Some(self.node.budgets().pages.wait_for(scan.limits.bytes).await?);
                 }
                 Err(FetchRetry::Unreadable(unreadable)) if may_repair => {
                     shard.repair(unreadable).await?;
@@ -140,13 +132,13 @@ impl Reader {
         let max_bytes =
             if large_record == LargeRecord::Refuse { scan.limits.bytes } else { usize::MAX };
         let begin = |reserved: Option<PagePermit>| {
-            let mut builder = shard.begin_page(scan.clone());
+            let mut scan = scan.clone();
             let permit = reserved.unwrap_or_else(|| {
                 let (permit, allowed_bytes) = self.node.budgets().pages.take(scan.limits.bytes);
-                builder.cramp_to(allowed_bytes);
+                scan.limits.bytes = allowed_bytes;
                 permit
             });
-            (builder, permit)
+            (shard.begin_page(scan), permit)
         };
         self.node.budgets().work.pace().await;
         let is_reserved = reserved.is_some();
@@ -217,9 +209,6 @@ fn encode<F: PageFormat>(
     permit: PagePermit,
     max_bytes: usize,
 ) -> Result<Fetched<F>, FetchRetry> {
-    if let Some(bytes) = builder.missing_room() {
-        return Err(FetchRetry::LargeBatch { bytes });
-    }
     let bytes = builder.bytes();
     if bytes > permit.allowed_bytes().min(max_bytes) {
         return Err(FetchRetry::LargeRecord { bytes });

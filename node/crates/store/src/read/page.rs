@@ -40,8 +40,6 @@ const QUICK_SCAN_BYTES: Size = Size::new("quick scan", 64 << 10, 300);
 const LONG_SCAN_BYTES: usize = 256 << 10;
 /// What finding a batch counts toward those.
 const LOOKUP_BYTES: usize = 512;
-/// See [`PageBuilder::cramp_to`].
-const CRAMPED_OPEN_BYTES: usize = 128 << 10;
 
 #[derive(Default)]
 pub struct Page {
@@ -176,10 +174,6 @@ pub struct PageBuilder {
     worked_bytes: usize,
     abandoned: Option<CancellationToken>,
     deadline: Option<Instant>,
-    /// The reader has asked for a larger page than it has got room for.
-    is_cramped: bool,
-    /// For such a page: what its first batch, which has been left closed, takes to open.
-    left_closed_bytes: Option<usize>,
     page: Page,
     bytes: usize,
     erased: Erased,
@@ -203,8 +197,6 @@ impl PageBuilder {
             worked_bytes: 0,
             abandoned: None,
             deadline: None,
-            is_cramped: false,
-            left_closed_bytes: None,
             page: Page::default(),
             bytes: 0,
             erased,
@@ -225,18 +217,6 @@ impl PageBuilder {
     /// From then on, the page ends as soon as it has got anywhere.
     pub fn end_at(&mut self, deadline: Instant) {
         self.deadline = Some(deadline);
-    }
-
-    /// Gives the page less room than its reader has asked for. It then opens no large batch, since each of many
-    /// small pages would unpack all of it again.
-    pub fn cramp_to(&mut self, bytes: usize) {
-        self.is_cramped = bytes < self.limits.bytes;
-        self.limits.bytes = self.limits.bytes.min(bytes);
-    }
-
-    /// The room that the page needs to get anywhere, if it is empty for being cramped.
-    pub fn missing_room(&self) -> Option<usize> {
-        self.left_closed_bytes.filter(|_| self.page.is_empty())
     }
 
     /// Takes what the caches hold, if that is quickly done. Never blocks.
@@ -313,12 +293,8 @@ impl PageBuilder {
                     None => break,
                 };
                 let is_passed_on = self.may_pass_on(placement, &stored);
-                let bytes_to_open = if is_passed_on { 0 } else { stored.bytes_to_open() };
-                if self.is_cramped && bytes_to_open > CRAMPED_OPEN_BYTES {
-                    self.left_closed_bytes = Some(bytes_to_open);
-                    return Ok(Filled::Complete);
-                }
-                self.worked_bytes += LOOKUP_BYTES + bytes_to_open;
+                self.worked_bytes +=
+                    LOOKUP_BYTES + if is_passed_on { 0 } else { stored.bytes_to_open() };
                 if source == Source::Cache && self.scanned_bytes() > QUICK_SCAN_BYTES.get() {
                     return Ok(Filled::TooLong);
                 }

@@ -20,6 +20,8 @@ pub struct Selection {
     pub before: Option<u64>,
     /// Only the records with this key.
     pub key: Option<Vec<u8>>,
+    /// A large partition's erased records may count until they have been cleaned. That is quicker.
+    pub is_rough: bool,
 }
 
 impl Client {
@@ -77,6 +79,7 @@ impl Client {
             partition: selection.partition,
             before_offset: selection.before,
             key: selection.key.map(Into::into),
+            rough: selection.is_rough,
         };
         let call =
             |node: Arc<Node>, request| async move { node.topics().measure_topic(request).await };

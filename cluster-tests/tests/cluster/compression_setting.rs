@@ -90,4 +90,6 @@ async fn a_large_packed_topic_is_counted_without_its_erased_records() {
         client.measure_topic("t", Selection::default()).await.unwrap().records,
         40_000 - erased
     );
+    let deleted = cluster.run("topic delete t --yes", "").await;
+    assert!(deleted.stderr.contains("with 40000 records"), "{deleted:?}");
 }

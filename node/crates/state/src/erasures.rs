@@ -144,6 +144,14 @@ impl ShardState {
 }
 
 impl Erased {
+    pub fn nothing() -> Self {
+        Self {
+            keys: Hashes::default(),
+            dead_letters: Hashes::default(),
+            system_headers_from: LogIndex(0),
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.keys.by_digest.is_empty() && self.dead_letters.by_digest.is_empty()
     }

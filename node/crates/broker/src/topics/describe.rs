@@ -28,6 +28,8 @@ pub struct Selection {
     pub partition: Option<u32>,
     pub before: Option<Offset>,
     pub key: Option<Bytes>,
+    /// See [`seek::measure_roughly`].
+    pub is_rough: bool,
 }
 
 /// How far a producer has got in one partition. Both figures are zero for a new producer.
@@ -110,7 +112,7 @@ impl TopicAdmin {
         selection: Selection,
     ) -> Result<(Amount, u64), Error> {
         let access = self.node.authenticate(caller)?;
-        let Selection { partition: number, before, key } = selection;
+        let Selection { partition: number, before, key, is_rough } = selection;
         // A count tells whether a key is there.
         let needs_reading = key.is_some() && !access.allows(Right::Admin);
         access.require(if needs_reading { Right::Read(name) } else { Right::See(name) })?;
@@ -126,6 +128,9 @@ impl TopicAdmin {
                 let end = before.unwrap_or(partition.end);
                 amount += match &key {
                     Some(key) => seek::measure_key(store, partition, key, end)?,
+                    None if is_rough => {
+                        seek::measure_roughly(store, partition, partition.first..end)?
+                    }
                     None => seek::measure(store, partition, partition.first..end)?,
                 };
             }

@@ -245,7 +245,9 @@ async fn erase(client: &Client, name: &str, key: Vec<u8>, consent: Consent) -> R
 }
 
 async fn delete(client: &Client, name: &str, consent: Consent) -> Result<()> {
-    let amount = client.measure_topic(name, Selection::default()).await?;
+    let mut everything = Selection::default();
+    everything.is_rough = true;
+    let amount = client.measure_topic(name, everything).await?;
     let delayed = delayed(&amount).map(|batches| format!(", {batches}")).unwrap_or_default();
     say!("This deletes {name} with {}{delayed} and all positions in it.", records(&amount));
     let subscriptions = client.subscriptions(Some(name)).await?;

@@ -81,9 +81,10 @@ impl TopicService for Handlers {
     }
 
     async fn measure_topic(&self, request: Request<v1::MeasureTopicRequest>) -> Answer<v1::Amount> {
-        let (caller, v1::MeasureTopicRequest { topic, partition, before_offset, key }) =
+        let (caller, v1::MeasureTopicRequest { topic, partition, before_offset, key, rough }) =
             caller_and_message(request);
-        let selection = Selection { partition, before: before_offset.map(Offset), key };
+        let selection =
+            Selection { partition, before: before_offset.map(Offset), key, is_rough: rough };
         let (amount, delayed) = self.broker.topics.measure(&caller, &topic, selection).await?;
         Ok(Response::new(v1::Amount {
             records: amount.records,

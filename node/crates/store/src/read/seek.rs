@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use raftlog_core::{Offset, PartitionId, Placement};
 use raftlog_state::Partition;
+use raftlog_state::erasures::Erased;
 use raftlog_state::event_time::event_time;
 use tokio_util::sync::CancellationToken;
 
@@ -141,16 +142,38 @@ pub fn offset_of_last(
 pub fn measure(
     store: &Store,
     partition: &Partition,
-    mut offsets: Range<Offset>,
+    offsets: Range<Offset>,
 ) -> Result<Amount, Unreadable> {
-    let state = store.state();
-    let erased = state.erased_in(&partition.topic);
+    let erased = store.state().erased_in(&partition.topic);
+    measure_without(store, partition, offsets, erased)
+}
+
+/// The same, but among many offsets the erased records count too. Finding them may take reading every batch.
+pub fn measure_roughly(
+    store: &Store,
+    partition: &Partition,
+    offsets: Range<Offset>,
+) -> Result<Amount, Unreadable> {
+    match are_many(&offsets) {
+        true => measure_without(store, partition, offsets, Erased::nothing()),
+        false => measure(store, partition, offsets),
+    }
+}
+
+fn are_many(offsets: &Range<Offset>) -> bool {
+    offsets.end.0.saturating_sub(offsets.start.0) > FEW_OFFSETS
+}
+
+fn measure_without(
+    store: &Store,
+    partition: &Partition,
+    mut offsets: Range<Offset>,
+    erased: Erased,
+) -> Result<Amount, Unreadable> {
     let log = store.log().view();
-    drop(state);
     let mut amount = Amount::default();
     let mut reader = BatchReader::default();
-    let is_worth_a_look_up =
-        !erased.is_empty() && offsets.end.0.saturating_sub(offsets.start.0) > FEW_OFFSETS;
+    let is_worth_a_look_up = !erased.is_empty() && are_many(&offsets);
     let hashes = is_worth_a_look_up.then(|| erased.index_hashes()).flatten();
     let candidates =
         hashes.map(|hashes| Candidates::of(store, partition.id, &hashes)).transpose()?;

@@ -6,12 +6,13 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 
 use super::applications::{Applications, DELAYED, FENCED};
+use super::history::table;
 use super::workers::{DEAD, DONE, JOBS};
-use super::{clients, kafka_table, rocketmq};
+use super::{clients, rocketmq};
 
 /// The managed topics are left to their own clients.
 const TOPICS: [&str; 8] =
-    [clients::TOPIC, kafka_table::TOPIC, rocketmq::TOPIC, DELAYED, FENCED, JOBS, DONE, DEAD];
+    [clients::TOPIC, table::TOPIC, rocketmq::TOPIC, DELAYED, FENCED, JOBS, DONE, DEAD];
 
 pub(super) fn any_compression(rng: &mut StdRng) -> Compression {
     use Compression::*;

@@ -17,11 +17,10 @@ use rand::rngs::StdRng;
 use tokio::sync::SetOnce;
 use tokio::time::{sleep, timeout};
 
-use super::history::table::Page;
+use super::clients;
+use super::history::table::{self, PARTITIONS, Page};
 use super::history::{Read, Value};
 use super::kafka::KafkaClient;
-use super::kafka_table::PARTITIONS;
-use super::{clients, kafka_table};
 use crate::kafka::{self, Codec, Connection, code, text};
 
 const MAX_WAIT_MS: i32 = 200;
@@ -66,7 +65,7 @@ fn batch_headers(partition: &PartitionData) -> Vec<(Codec, u64)> {
 
 impl SessionReader {
     pub fn new(kafka: KafkaClient, rng: StdRng) -> Self {
-        let table = (0..PARTITIONS as i32).map(|partition| (kafka_table::TOPIC, partition));
+        let table = (0..PARTITIONS as i32).map(|partition| (table::TOPIC, partition));
         let cursor = |(topic, partition)| Cursor { topic, partition, offset: 0, in_session: None };
         Self { kafka, rng, cursors: table.chain([(clients::TOPIC, 0)]).map(cursor).collect() }
     }
@@ -129,7 +128,7 @@ impl SessionReader {
     /// That mostly lands inside a batch, and in the table often among records that have been compacted.
     fn seek_back(&mut self, place: usize) {
         let cursor = &mut self.cursors[place];
-        let is_far = cursor.topic == kafka_table::TOPIC && self.rng.random_bool(0.3);
+        let is_far = cursor.topic == table::TOPIC && self.rng.random_bool(0.3);
         let most = if is_far { cursor.offset } else { cursor.offset.min(10) };
         cursor.offset -= self.rng.random_range(0..=most);
     }

@@ -15,13 +15,11 @@ use tokio::time::sleep;
 
 use super::applications::{Applications, padded};
 use super::history::Value;
-use super::history::table::Row;
+use super::history::table::{PARTITIONS, Row, TOPIC};
 use super::kafka::{FORGOTTEN, KafkaClient, RETRIABLE, in_any_codec};
 use super::kafka_reader::SessionReader;
 use crate::kafka::{self, code};
 
-pub(super) const TOPIC: &str = "table";
-pub(super) const PARTITIONS: usize = 3;
 /// Each other key is used once.
 const BUSY_KEYS: u64 = 3;
 

@@ -4,6 +4,9 @@ use std::ops::Range;
 
 use super::Value;
 
+pub(crate) const TOPIC: &str = "table";
+pub(crate) const PARTITIONS: usize = 3;
+
 #[derive(Clone, Debug, Default)]
 pub struct Table {
     pub rows: Vec<Row>,

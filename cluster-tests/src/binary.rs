@@ -48,16 +48,17 @@ fn build(kind: &str, target: &str, package: &str) -> PathBuf {
     built.expect("cargo names the binary")["executable"].as_str().unwrap().into()
 }
 
-/// The `raftlog` command, untouched by the caller's `RAFTLOG_*` variables.
+/// The `raftlog` command, untouched by the caller's `RAFTLOG_*` and `AWS_*` variables.
 pub fn raftlog() -> Command {
     raftlog_at(&BINARY)
 }
 
-/// The `raftlog` command of another build, untouched by the caller's `RAFTLOG_*` variables.
+/// The `raftlog` command of another build, untouched by the caller's `RAFTLOG_*` and `AWS_*` variables.
 pub fn raftlog_at(binary: &Path) -> Command {
     let mut command = Command::new(binary);
     for (name, _) in std::env::vars_os() {
-        if name.as_encoded_bytes().starts_with(b"RAFTLOG_") {
+        let bytes = name.as_encoded_bytes();
+        if bytes.starts_with(b"RAFTLOG_") || bytes.starts_with(b"AWS_") {
             command.env_remove(name);
         }
     }

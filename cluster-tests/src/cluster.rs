@@ -13,6 +13,7 @@ use raftlog_client::{Client, Credentials, StoredRecord};
 use raftlog_proto::v1::{NodeStatus, Role};
 use tempfile::TempDir;
 
+use crate::bucket::BucketAccess;
 use crate::{Finished, Node, TEST_TIMEOUT, panics, raftlog, run, wait_for, wait_until};
 
 const ROCKETMQ_PORT_GAP: u16 = 8;
@@ -23,12 +24,20 @@ pub struct Builder {
     has_kafka: bool,
     has_rocketmq: bool,
     settings: Vec<String>,
+    variables: Vec<(String, String)>,
 }
 
 impl Builder {
     /// Adds a `KEY=VALUE` for every node.
     pub fn set(mut self, setting: &str) -> Self {
         self.settings.push(setting.to_owned());
+        self
+    }
+
+    /// Gives every node the settings and the keys for a bucket.
+    pub fn with_bucket(mut self, bucket: &BucketAccess) -> Self {
+        self.settings.extend(bucket.settings());
+        self.variables.extend(bucket.variables());
         self
     }
 
@@ -55,6 +64,7 @@ impl Builder {
             has_kafka: self.has_kafka,
             has_rocketmq: self.has_rocketmq,
             settings: self.settings,
+            variables: self.variables,
         };
         (0..self.size).for_each(|_| _ = cluster.add());
         let founders =
@@ -91,6 +101,7 @@ pub struct Cluster {
     has_kafka: bool,
     has_rocketmq: bool,
     settings: Vec<String>,
+    variables: Vec<(String, String)>,
 }
 
 impl Cluster {
@@ -102,6 +113,7 @@ impl Cluster {
             has_kafka: false,
             has_rocketmq: false,
             settings: vec!["storage.segment_size=16MiB".to_owned()],
+            variables: Vec::new(),
         }
     }
 
@@ -159,7 +171,7 @@ impl Cluster {
             config_file: self.root.path().join(format!("n{number}.toml")),
             credentials: Credentials::default(),
             authority: None,
-            variables: Vec::new(),
+            variables: self.variables.clone(),
             process: None,
             earlier_logs: String::new(),
         };

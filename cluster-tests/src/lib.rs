@@ -23,6 +23,8 @@
 #![allow(missing_docs)]
 
 mod binary;
+pub mod bucket;
+pub mod bucket_relay;
 pub mod cgroup;
 #[path = "../chaos/mod.rs"]
 pub mod chaos;

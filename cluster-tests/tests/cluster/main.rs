@@ -8,6 +8,7 @@
 mod api;
 mod backups;
 mod bootstrap;
+mod bucket_client;
 mod chaos;
 mod checkpoints;
 mod cleaner;

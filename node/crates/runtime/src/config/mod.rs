@@ -12,6 +12,7 @@
 //! gets the same advice wherever it was made. To add a setting, add a field, its default, and a line of
 //! the table.
 
+mod bucket;
 pub mod sources;
 #[cfg(test)]
 mod tests;
@@ -21,6 +22,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use bucket::{BucketConfig, BucketUrl, Endpoint};
 use raftlog_core::{LazyFlush, Options, WritePath};
 use raftlog_state::limits::MIN_RETAINED_BYTES;
 use tracing::level_filters::LevelFilter;
@@ -68,6 +70,7 @@ pub struct Config {
     pub keep_cached_bytes: u64,
     pub min_free_bytes: u64,
     pub scrub: Scrub,
+    pub bucket: BucketConfig,
     pub timing: Timing,
     pub dynamic: DynamicConfig,
 }
@@ -108,8 +111,10 @@ pub struct DynamicConfig {
     pub preferred: Vec<String>,
     pub retention: Retention,
     pub auto_create: bool,
-    /// By when the cleaner has begun to take an erased record off the disks, unasked.
+    /// By when a hidden record has left the disks and the bucket, unasked.
     pub erase_within: Duration,
+    /// With a bucket: older records are kept only there, unless their topic says otherwise.
+    pub local_age: Duration,
     /// For how long producers are asked about a held batch.
     pub transaction_max_age: Duration,
     /// For how long a Kafka group must have been idle before its positions may make room.
@@ -167,6 +172,7 @@ impl Default for Config {
             keep_cached_bytes: storage.keep_cached_bytes,
             min_free_bytes: 1 << 30,
             scrub: Scrub { bytes_per_second: 16 << 20, interval: Duration::from_secs(24 * 3600) },
+            bucket: BucketConfig::default(),
             timing: Timing::default(),
             dynamic: DynamicConfig {
                 is_async: false,
@@ -187,6 +193,7 @@ impl Default for Config {
                 retention: Retention::default(),
                 auto_create: true,
                 erase_within: Duration::from_secs(7 * 24 * 3600),
+                local_age: Duration::from_secs(24 * 3600),
                 transaction_max_age: Duration::from_secs(12 * 3600),
                 groups_expire_after: Duration::from_secs(7 * 24 * 3600),
                 cold_read_rate: Some(ColdReadRate::Auto),
@@ -257,9 +264,17 @@ keys! {
     "retention.max_size" => dynamic.retention.max_bytes = |text| or_none(text, retained_size);
     "topics.auto_create" => dynamic.auto_create = one_of(SWITCH);
     "cleaner.erase_within" => dynamic.erase_within = duration;
+    "bucket.url" => bucket.url = |text| or_none(text, str::parse::<BucketUrl>);
+    "bucket.endpoint" => bucket.endpoint = |text| or_none(text, str::parse::<Endpoint>);
+    "bucket.region" => bucket.region = |text| or_none(text, bucket::region);
+    "bucket.instance_credentials" => bucket.instance_credentials = off_unless_set;
+    "bucket.local_age" => dynamic.local_age = duration;
     "transactions.max_age" => dynamic.transaction_max_age = duration;
     "groups.expire_after" => dynamic.groups_expire_after = duration;
 }
+
+/// A message never repeats the value of one of these, since people put passwords in URLs.
+const URL_KEYS: &[&str] = &["bucket.url", "bucket.endpoint"];
 
 const SWITCH: &[(&str, bool)] = &[("true", true), ("false", false), ("1", true), ("0", false)];
 
@@ -272,6 +287,10 @@ const LOG_LEVELS: &[(&str, LevelFilter)] = &[
     ("info", LevelFilter::INFO),
     ("debug", LevelFilter::DEBUG),
 ];
+
+fn off_unless_set(text: &str) -> Result<bool, String> {
+    or_none(text, |text| one_of(SWITCH)(text)).map(Option::unwrap_or_default)
+}
 
 fn timing(text: &str) -> Result<Timing, String> {
     let election_timeout = duration(text)?;
@@ -321,8 +340,9 @@ impl Config {
                 };
                 return Err(UsageError(format!("unknown setting {key:?} {origin}: {advice}")));
             };
-            let bad =
-                |problem| UsageError(format!("bad value {text:?} for {key} {origin}: {problem}"));
+            let is_url = URL_KEYS.contains(&key.as_str());
+            let value = if is_url { "value".to_owned() } else { format!("value {text:?}") };
+            let bad = |problem| UsageError(format!("bad {value} for {key} {origin}: {problem}"));
             set(&mut config, text).map_err(bad)?;
         }
         // Under the default name, the node would replace the member of that name if that member were down.
@@ -360,7 +380,7 @@ impl Config {
                 "--cluster does not list this node, {name}: add it, or fix --name"
             ));
         }
-        Ok(())
+        self.bucket.check()
     }
 }
 

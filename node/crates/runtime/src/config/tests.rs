@@ -60,9 +60,75 @@ fn a_bad_value_is_refused_with_what_would_do() {
         ("join = ''", "HOST:PORT"),
         ("join = 'a:1'", "needs its own --name"),
         ("name = 'n1'\njoin = 'a:1'\ncluster = 'n1=a:1'", "give only one"),
+        ("bucket.url = 'records'", "s3://BUCKET/PREFIX"),
+        ("bucket.url = 'https://records.example.net'", "goes in bucket.endpoint"),
+        ("bucket.url = 's3://'", "a bucket's name"),
+        ("bucket.url = 's3://store:9000/records'", "goes in bucket.endpoint"),
+        ("bucket.url = 's3://records/a/../b'", "the prefix"),
+        ("bucket.url = 's3://records/a//b'", "the prefix"),
+        ("bucket.url = 'file://share/records'", "three slashes"),
+        ("bucket.endpoint = 'store:9000'", "http://HOST:PORT"),
+        ("bucket.endpoint = 'http://store:90000'", "http://HOST:PORT"),
+        ("bucket.endpoint = 'http://:9000'", "http://HOST:PORT"),
+        ("bucket.endpoint = 'http://store/records'", "goes in bucket.url"),
+        ("bucket.endpoint = 'http://store'", "needs bucket.url"),
+        ("bucket = {url = 'file:///share', endpoint = 'http://store'}", "only for an s3://"),
+        ("bucket.region = 'US East'", "such as eu-west-1"),
+        ("bucket.instance_credentials = 'maybe'", "one of true, false"),
     ] {
         let error = parse(toml).unwrap_err();
         assert!(error.contains(expected), "{toml}: {error}");
+    }
+}
+
+#[test]
+fn a_bucket_url_may_have_a_prefix_and_a_trailing_slash() {
+    for (text, expected) in [
+        ("s3://records", "s3://records"),
+        ("s3://records/", "s3://records"),
+        (" s3://records/a/b/ ", "s3://records/a/b"),
+        ("file:///mnt/team@share/", "file:///mnt/team@share"),
+    ] {
+        let url = parse(&format!("bucket.url = '{text}'")).unwrap().bucket.url;
+        assert_eq!(url.unwrap().to_string(), expected);
+    }
+}
+
+#[test]
+fn an_endpoint_is_kept_in_the_form_that_is_signed() {
+    for (text, expected) in [
+        ("HTTPS://Store:443/", "https://store"),
+        ("http://store:443", "http://store:443"),
+        ("http://[0:0::1]:80", "http://[::1]"),
+        ("http://[::1]", "http://[::1]"),
+    ] {
+        assert_eq!(text.parse::<Endpoint>().unwrap().to_string(), expected);
+    }
+}
+
+#[test]
+fn none_or_nothing_takes_a_bucket_setting_back() {
+    let file = "data_dir = 'd'\n\
+                [bucket]\nurl = 's3://records'\nendpoint = 'http://[::1]:9000/'\nregion = 'auto'";
+    for text in ["none", ""] {
+        let mut settings = from_toml(file, "").unwrap();
+        let keys = ["url", "endpoint", "region", "instance_credentials"];
+        settings.extend(keys.map(|key| sources::Setting::new(&format!("bucket.{key}"), text, "")));
+        assert_eq!(Config::new(&settings).unwrap().bucket, BucketConfig::default());
+    }
+}
+
+#[test]
+fn credentials_in_a_url_are_refused_and_not_repeated() {
+    for toml in [
+        "bucket.url = 's3://id:hunter2@records'",
+        "bucket.url = 's3://id:a/hunter2@records/prefix'",
+        "bucket.url = 's3://records?secret=hunter2'",
+        "bucket.url = 'https://id:hunter2@store/records'",
+        "bucket.endpoint = 'https://id:hunter2@store'",
+    ] {
+        let error = parse(toml).unwrap_err();
+        assert!(error.contains("AWS_SECRET_ACCESS_KEY") && !error.contains("hunter2"), "{error}");
     }
 }
 

@@ -9,6 +9,7 @@
 //! so closing the shard ends all of its tasks and no others. The `Env` also says on which threads they run:
 //! Raft's own, or [those for clients](Env::for_clients).
 
+mod bucket;
 mod clock;
 mod os;
 
@@ -19,6 +20,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use bucket::{Bucket, BucketError, BucketResult, Object, open_bucket_on};
 pub use clock::{ClusterClock, MAX_SKEW_MS};
 use futures_util::future::BoxFuture;
 use raftlog_core::DataDir;
@@ -29,6 +31,8 @@ use tokio::task::JoinHandle;
 pub use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
+
+use crate::config::BucketConfig;
 
 /// A connection, with or without TLS.
 pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -78,6 +82,9 @@ pub trait Platform: Send + Sync {
 
     /// Opens and locks a directory. Every file of the node is reached through it. Blocks.
     fn open_data_dir(&self, path: &Path) -> raftlog_core::Result<DataDir>;
+
+    /// Fails on settings that cannot work, and says what would. It makes no request. Blocks.
+    fn open_bucket(&self, config: &BucketConfig) -> Result<Arc<dyn Bucket>, String>;
 
     /// How many threads can run at once.
     fn cores(&self) -> usize;

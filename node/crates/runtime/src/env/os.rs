@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use futures_util::future::BoxFuture;
@@ -13,12 +14,15 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Handle};
 
-use crate::env::{Listener, PageFaults, Platform, Socket};
+use crate::config::BucketConfig;
+use crate::env::{Bucket, Listener, PageFaults, Platform, Socket, open_bucket_on};
 
 /// The standard library's 128 is short for clients that all come back at once.
 const LISTEN_BACKLOG: i32 = 1024;
 /// The unit in which `getrusage` counts reads.
 const BLOCK_BYTES: u64 = 512;
+/// With two, reads go on while one thread hashes an upload.
+const BUCKET_THREADS: usize = 2;
 
 pub(super) struct Os;
 
@@ -62,6 +66,13 @@ impl Platform for Os {
 
     fn open_data_dir(&self, path: &Path) -> raftlog_core::Result<DataDir> {
         DataDir::open(path)
+    }
+
+    fn open_bucket(&self, config: &BucketConfig) -> Result<Arc<dyn Bucket>, String> {
+        let threads = self
+            .start_runtime("bucket", BUCKET_THREADS)
+            .map_err(|error| format!("cannot start the bucket's threads: {error}"))?;
+        open_bucket_on(threads, config, &|name| std::env::var(name).ok())
     }
 
     fn cores(&self) -> usize {

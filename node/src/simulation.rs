@@ -11,10 +11,13 @@ use futures_util::future::BoxFuture;
 use prost::Message;
 use raftlog_cluster::router::{Router, ShardId};
 use raftlog_runtime::NodeSetup;
+pub use raftlog_runtime::config::BucketConfig;
 use raftlog_runtime::config::sources::Setting;
 use raftlog_runtime::config::{Config, DynamicConfig};
 use raftlog_runtime::env::Env;
-pub use raftlog_runtime::env::{Listener, PageFaults, Platform, Socket};
+pub use raftlog_runtime::env::{
+    Bucket, BucketError, BucketResult, Listener, Object, PageFaults, Platform, Socket,
+};
 use raftlog_shard::raft::Leader;
 pub use raftlog_state::size::IS_TINY;
 use tokio::sync::{Notify, watch};

@@ -23,6 +23,7 @@ mod envelope;
 mod error;
 mod index;
 mod log;
+mod shelf;
 mod threads;
 
 pub use checksum::{crc32c_of, extend_crc32c, join_crc32c};
@@ -38,7 +39,8 @@ pub use log::{
     CommitLog, Flush, FlushReport, Inspection, LazyFlush, LogView, Monitor, Observer, Options,
     Progress, Rewrite, SegmentReader, WriteReport,
 };
-pub use threads::IoMutex;
+pub use shelf::{Shelf, ShelvedFile};
+pub use threads::{IoMutex, Latch};
 
 /// What a simulation puts in the place of the threads and the disk.
 #[cfg(feature = "unstable-simulation")]

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use futures_util::future::BoxFuture;
 use raftlog_core::DataDir;
 use raftlog_core::simulation::{Scheduler, SimulatedDisk};
-use raftlog_node::simulation::{Listener, PageFaults, Platform, Socket};
+use raftlog_node::simulation::{Bucket, BucketConfig, Listener, PageFaults, Platform, Socket};
 use tokio::runtime::Handle;
 use turmoil_net::shim::tokio::net::TcpListener;
 
@@ -67,6 +67,10 @@ impl Platform for Simulated {
 
     fn open_data_dir(&self, path: &Path) -> raftlog_core::Result<DataDir> {
         self.disk.open_data_dir(path)
+    }
+
+    fn open_bucket(&self, _: &BucketConfig) -> Result<Arc<dyn Bucket>, String> {
+        Err("the simulation has no bucket".into())
     }
 
     fn cores(&self) -> usize {

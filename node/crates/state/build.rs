@@ -8,5 +8,6 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .btree_map(["."])
         // A refusal may hold an `Ending`, and refusals go between nodes.
         .type_attribute(".raftlog.stored.Ending", "#[derive(serde::Serialize, serde::Deserialize)]")
+        .type_attribute(".raftlog.stored.FileId", "#[derive(PartialOrd, Ord)]")
         .compile_fds(descriptors)?)
 }

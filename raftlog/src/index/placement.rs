@@ -1,4 +1,6 @@
-//! Where a batch is: in the entry that gave it its offsets, or in a move.
+//! Where a batch is: in the entry that gave it its offsets, in a move, or in a file.
+
+use std::num::NonZeroU64;
 
 use super::Batch;
 use crate::LogIndex;
@@ -20,6 +22,9 @@ pub struct Placement {
     pub checksum: Option<u32>,
     /// What the batch counts toward its partition's size limit. It is zero unless there is a checksum.
     pub counted_bytes: u32,
+    /// For a batch that is in a file outside the log. The file is named by this number and the batch's entry,
+    /// and `position` is in the file. The index holds no such batch.
+    pub file: Option<NonZeroU64>,
 }
 
 impl From<Batch> for Placement {
@@ -32,6 +37,7 @@ impl From<Batch> for Placement {
             bytes: 0,
             checksum: None,
             counted_bytes: 0,
+            file: None,
         }
     }
 }

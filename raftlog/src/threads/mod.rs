@@ -3,9 +3,11 @@
 //! A lock that is held while its thread waits, for the disk or for another thread, must be an
 //! [`IoMutex`]. Then a simulation can run all the threads by turns on one of its own.
 
+mod latch;
 #[cfg(feature = "unstable-simulation")]
 mod scheduled;
 
+pub use latch::Latch;
 #[cfg(feature = "unstable-simulation")]
 pub use scheduled::*;
 #[cfg(not(feature = "unstable-simulation"))]

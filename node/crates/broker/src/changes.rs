@@ -28,7 +28,9 @@ impl LeaderRequest for Administer {
             | control::Kind::DeleteGroup(name) => name.clone(),
             control::Kind::ChangeSubscription(change) => change.topic.clone(),
             control::Kind::TakeOwnership(ownership) => ownership.topic.clone(),
-            control::Kind::Cancel(_) => String::new(),
+            control::Kind::Cancel(_)
+            | control::Kind::ReleaseCluster(_)
+            | control::Kind::GiveUpFile(_) => String::new(),
             _ => return Err(Error::unsupported("kind")),
         };
         leader.shard().administer(subject, self.0).await

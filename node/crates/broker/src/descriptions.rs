@@ -32,6 +32,7 @@ pub(crate) async fn describe_self(router: &Router, request: DescribeRequest) -> 
         is_async: shard.is_async(),
         is_damaged: shard.has_unrepaired_damage(),
         disk: Some(shard.disk()),
+        archive: Some(shard.archive_status()),
         written_index: progress.written.map(|index| index.0),
         flushed_index: progress.flushed.map(|index| index.0),
         committed_index: report.committed,
@@ -50,6 +51,7 @@ pub(crate) async fn describe_self(router: &Router, request: DescribeRequest) -> 
         versions,
         laggards: shard.laggards(),
         deleted_before: shard.deleted_before().0,
+        has_files_as_of: shard.has_files_as_of(),
         short_of_room: if has_quorum { shard.short_of_room() } else { Vec::new() },
     }
 }

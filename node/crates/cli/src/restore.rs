@@ -19,6 +19,7 @@ use raftlog_state::stored::Checkpoint;
 use raftlog_state::version::Version;
 use raftlog_store::backup::{Part, Reader};
 use raftlog_store::checkpoints::Checkpoints;
+use raftlog_store::files::local::{self, LocalFiles};
 use raftlog_store::identity;
 use raftlog_store::shortfall::Shortfall;
 use raftlog_store::snapshot::MAX_SNAPSHOT_BYTES;
@@ -26,8 +27,8 @@ use raftlog_store::snapshot::MAX_SNAPSHOT_BYTES;
 use crate::output::{byte_progress, say};
 
 /// What a node keeps in its folder, but for the lock.
-const NODE_FILES: [&str; 6] =
-    ["identity", "commitlog", "snapshot", "checkpoints", "index", "async"];
+const NODE_FILES: [&str; 7] =
+    ["identity", "commitlog", local::DIR, "snapshot", "checkpoints", "index", "async"];
 const MAX_QUEUED_BYTES: usize = 32 << 20;
 
 #[derive(Args)]
@@ -80,13 +81,13 @@ pub fn run(Options { file, data_dir }: Options) -> Result<()> {
     Ok(())
 }
 
-/// Writes the backup's snapshot, and then its entries.
+/// Writes the backup's files, its snapshot, and then its entries.
 fn fill(folder: &DataDir, mut reader: Reader<impl Read>) -> Result<()> {
     let options = LogOptions { cache_bytes: 0, ..LogOptions::default() };
     let log = CommitLog::open(folder, options)?;
     let checkpoints = Checkpoints::open(folder)?;
+    let mut part = store_files(folder, &mut reader)?;
     let mut snapshot = Vec::new();
-    let mut part = reader.next_part()?;
     while let Some(Part::Snapshot(piece)) = &part {
         snapshot.extend_from_slice(piece);
         ensure!(snapshot.len() <= MAX_SNAPSHOT_BYTES, "the backup's snapshot is too large");
@@ -109,6 +110,25 @@ fn fill(folder: &DataDir, mut reader: Reader<impl Read>) -> Result<()> {
         say!("warning: {warning}");
     }
     Ok(log.close()?)
+}
+
+/// Writes the files of the archive, and returns the part after them.
+fn store_files(folder: &DataDir, reader: &mut Reader<impl Read>) -> Result<Option<Part>> {
+    let files = LocalFiles::open(folder)?;
+    let mut part = reader.next_part()?;
+    while let Some(Part::File(id, _)) = part {
+        let mut content = Vec::new();
+        while let Some(Part::File(same, piece)) = &part
+            && *same == id
+        {
+            content.extend_from_slice(piece);
+            ensure!(content.len() <= MAX_SNAPSHOT_BYTES, "a file in the backup is too large");
+            part = reader.next_part()?;
+        }
+        let kept_bytes = 0;
+        files.store(id, &content, kept_bytes)?;
+    }
+    Ok(part)
 }
 
 pub fn shortfall_warnings(shortfall: &Shortfall) -> Vec<String> {

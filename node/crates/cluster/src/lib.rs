@@ -31,7 +31,7 @@ use std::sync::{Arc, OnceLock};
 use raftlog_runtime::NodeSetup;
 use raftlog_runtime::auth::{Access, Caller, Right, Security};
 use raftlog_runtime::budgets::Budgets;
-use raftlog_runtime::config::{Config, DynamicConfig};
+use raftlog_runtime::config::{BucketUrl, Config, DynamicConfig, UsageError};
 use raftlog_runtime::env::Env;
 use raftlog_runtime::error::Error;
 use raftlog_runtime::metrics::Metrics;
@@ -42,7 +42,7 @@ use raftlog_shard::peer_api::{
 use raftlog_shard::peers::Dialer;
 use raftlog_shard::peers::header::ClusterId;
 use raftlog_shard::repair::Repairer;
-use raftlog_shard::{JoinKind, Shard};
+use raftlog_shard::{ConfiguredBucket, JoinKind, Shard};
 use raftlog_state::stored::{BootstrapRecord, Member};
 use raftlog_state::version::{SharedVersion, Version};
 use raftlog_store::NodeDisk;
@@ -105,6 +105,7 @@ pub struct Node {
     config: Config,
     dynamic: watch::Receiver<DynamicConfig>,
     disk: NodeDisk,
+    bucket: Option<ConfiguredBucket>,
     dialer: Dialer,
     metrics: Arc<Metrics>,
     client_env: Env,
@@ -127,6 +128,11 @@ impl Node {
         addresses: Addresses,
     ) -> anyhow::Result<Arc<Self>> {
         let NodeSetup { env, config, security, dynamic, metrics } = setup;
+        let open_bucket = |url: BucketUrl| {
+            let store = env.open_bucket(&config.bucket).map_err(UsageError)?;
+            Ok::<_, UsageError>(ConfiguredBucket { url: url.to_string(), store })
+        };
+        let bucket = config.bucket.url.clone().map(open_bucket).transpose()?;
         let identity = disk.identity.get();
         let member = Member {
             node_id: identity.node_id,
@@ -146,6 +152,7 @@ impl Node {
             config,
             dynamic,
             disk,
+            bucket,
             metrics,
             protocols: addresses.protocols,
             is_restored: identity.former_cluster_id.is_some(),

@@ -176,6 +176,7 @@ impl ShardRun<'_> {
             budgets: self.node.budgets.clone(),
             client_env: self.node.client_env.clone(),
             scrub: config.scrub,
+            bucket: self.node.bucket.clone(),
             in_memory: config.in_memory,
         };
         let shard = Box::pin(Shard::open(parts)).await?;

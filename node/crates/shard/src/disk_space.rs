@@ -8,7 +8,9 @@
 //! disk, and its followers' as their heartbeats report them.
 
 use raftlog_core::{LogIndex, Progress};
+use raftlog_proto::v1::Disk;
 use raftlog_runtime::error::Error;
+use raftlog_state::version::Version;
 
 use crate::Shard;
 use crate::peers::Peer;
@@ -98,6 +100,23 @@ impl Shard {
         if 2 * names.len() > voters.len() { names } else { Vec::new() }
     }
 
+    /// Whether this node's disk, or that of a voter which is in touch, is running short.
+    pub(crate) fn is_any_disk_short(&self) -> bool {
+        let others = self.voting_followers().into_iter().filter_map(|voter| voter.peer.disk());
+        others.chain([self.disk()]).any(|disk| disk.is_short || disk.is_full)
+    }
+
+    /// How many bytes of new files this leader and a majority have room for.
+    pub(crate) fn room_for_files(&self) -> u64 {
+        let free_on = |disk: Disk| disk.free_bytes.unwrap_or(u64::MAX);
+        let voters = self.voting_followers();
+        let mut others =
+            Vec::from_iter(voters.iter().map(|voter| voter.peer.disk().map_or(0, free_on)));
+        others.sort_unstable_by(|left, right| right.cmp(left));
+        let needed = others.into_iter().take(voters.len().div_ceil(2));
+        needed.fold(free_on(self.disk()), u64::min).saturating_sub(self.bytes_kept_from_files())
+    }
+
     /// Whether appends are being refused for space.
     pub(crate) fn is_out_of_space(&self) -> bool {
         self.check_any_space(Class::Append).is_err()
@@ -121,8 +140,11 @@ impl Shard {
         Err(Error::NoRoomToClean { members, bytes: self.storage.log.segment_bytes() })
     }
 
-    /// If the returned entry is a boundary, no file on this node holds any entry before it.
+    /// If the returned entry is a boundary, no file on this node holds any entry before it. If it is a goal, none
+    /// holds anything that was hidden by then.
     pub fn deleted_before(&self) -> LogIndex {
-        self.storage.log.deleted_before().min(self.store.log_start())
+        let of_log = self.storage.log.deleted_before().min(self.store.log_start());
+        let has_archive = self.state().version() >= Version::THIRD;
+        if has_archive { of_log.min(LogIndex(self.files_cleaned_for())) } else { of_log }
     }
 }

@@ -5,6 +5,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use raftlog_runtime::env::Instant;
@@ -23,12 +24,20 @@ struct Proposals {
     in_order: VecDeque<(Arc<ProposalTracker>, Option<BatchKey>)>,
     /// The latest attempt at each batch that has a producer.
     by_batch: HashMap<BatchKey, Arc<ProposalTracker>>,
+    /// When the last proposal of a client arrived.
+    client_arrived: Option<Instant>,
 }
 
 impl InflightProposals {
-    /// Returns whether there was room.
-    pub fn push(&self, tracker: Arc<ProposalTracker>, key: Option<BatchKey>) -> bool {
+    /// Returns whether there was room. `client_arrived` is `None` for a job's proposal.
+    pub fn push(
+        &self,
+        tracker: Arc<ProposalTracker>,
+        key: Option<BatchKey>,
+        client_arrived: Option<Instant>,
+    ) -> bool {
         let mut proposals = self.pruned();
+        proposals.client_arrived = proposals.client_arrived.max(client_arrived);
         if proposals.in_order.len() >= MAX_PROPOSALS {
             return false;
         }
@@ -44,6 +53,10 @@ impl InflightProposals {
         let tracker = self.pruned().by_batch.get(&key)?.clone();
         let marks = tracker.marks();
         (marks.abort.is_none() && marks.applied.is_none()).then_some(tracker)
+    }
+
+    pub fn has_had_a_client_within(&self, span: Duration) -> bool {
+        self.0.lock().client_arrived.is_some_and(|at| at.elapsed() < span)
     }
 
     pub fn is_empty(&self) -> bool {

@@ -18,7 +18,7 @@
 //! 4. The *group's policy* makes those decisions, as methods of [`Shard`]. It says what may enter
 //!    the log (`propose.rs`, `submissions.rs`, `disk_space.rs`, `rewrite_lock.rs`), who is in the group and who leads
 //!    it (`membership.rs`, `transfer/`), and which version, settings and clock the leader goes by
-//!    (`version.rs`, `agreement.rs`).
+//!    (`version.rs`, `agreement.rs`). `archive/` keeps this node's files of the archive whole.
 //! 5. `leader/` is all that lives for one term on the leader: jobs such as retention and the
 //!    cleaner, the coordinator of consumer groups, and the dispatchers of work queues.
 //!
@@ -37,6 +37,7 @@
 #![expect(missing_docs, reason = "an inner layer of the node, with no stable API")]
 
 mod agreement;
+mod archive;
 mod backup;
 mod disk_space;
 mod inflight;
@@ -46,6 +47,7 @@ pub mod peer_api;
 pub mod peers;
 mod propose;
 pub mod raft;
+mod reading;
 pub mod repair;
 mod retries;
 mod rewrite_lock;
@@ -61,6 +63,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+pub use archive::ConfiguredBucket;
+use archive::{Copies, Upkeep, WatchedBucket};
 pub use backup::Backup;
 use inflight::InflightProposals;
 use leader::Leadership;
@@ -70,7 +74,7 @@ use parking_lot::MutexGuard;
 pub use propose::{Class, Committed, Pending, Proposal};
 use raftlog_core::{LogIndex, Progress};
 use raftlog_proto::v1::Disk;
-use raftlog_runtime::budgets::{Budgets, Resource};
+use raftlog_runtime::budgets::Budgets;
 use raftlog_runtime::config::{DynamicConfig, Scrub};
 use raftlog_runtime::env::Env;
 use raftlog_runtime::error::Error;
@@ -80,8 +84,6 @@ use raftlog_state::entry::batches::Room;
 use raftlog_state::stored::Member;
 use raftlog_state::version::Version;
 use raftlog_state::{Partition, ShardState};
-use raftlog_store::read::locate::Unreadable;
-use raftlog_store::read::page::{PageBuilder, Scan};
 use raftlog_store::{Storage, Store, Subject, Watch};
 pub use retries::ProducerBatch;
 pub use submissions::Burst;
@@ -95,9 +97,6 @@ use crate::peers::Peers;
 use crate::raft::{ConsensusService, Follower, Leader, LeaderState, Replica, Report};
 use crate::repair::Repairer;
 
-/// How long a reader waits for the repair of an entry that it needs.
-const REPAIR_TIMEOUT: Duration = Duration::from_secs(5);
-
 /// What a shard is made of.
 pub struct ShardParts {
     /// This node, as the others know it.
@@ -110,6 +109,7 @@ pub struct ShardParts {
     /// The threads that serve clients.
     pub client_env: Env,
     pub scrub: Scrub,
+    pub bucket: Option<ConfiguredBucket>,
     /// `storage.kind` is `memory`, so no flush makes anything durable.
     pub in_memory: bool,
 }
@@ -120,6 +120,9 @@ pub struct Shard {
     storage: Arc<Storage>,
     store: Arc<Store>,
     repairer: Arc<Repairer>,
+    bucket: Option<Arc<WatchedBucket>>,
+    copies: Copies,
+    upkeep: Upkeep,
     replica: Arc<Replica>,
     peers: Arc<Peers>,
     dynamic: watch::Receiver<DynamicConfig>,
@@ -157,6 +160,7 @@ impl Shard {
             budgets,
             client_env,
             scrub,
+            bucket,
             in_memory,
         } = parts;
         let env = storage.env.clone();
@@ -190,6 +194,9 @@ impl Shard {
             storage,
             store,
             repairer,
+            bucket: bucket.map(|bucket| WatchedBucket::new(bucket).into()),
+            copies: Copies::default(),
+            upkeep: Upkeep::default(),
             replica,
             peers,
             dynamic,
@@ -210,6 +217,7 @@ impl Shard {
         env.spawn(shard.clone().follow_flush_mode());
         env.spawn(leader::lead_each_won_term(shard.clone()));
         shard.watch_for_a_better_leader();
+        shard.start_archive_tasks(scrub);
         Ok(shard)
     }
 
@@ -280,6 +288,12 @@ impl Shard {
         self.state().partition(name).cloned().ok_or_else(|| Error::TopicNotFound(name.to_owned()))
     }
 
+    /// The same partition as it is now.
+    pub fn refresh(&self, partition: &Partition) -> Result<Partition, Error> {
+        let current = self.state().topics.get(partition.id).cloned();
+        current.ok_or_else(|| Error::TopicDeleted(partition.name.to_string()))
+    }
+
     pub fn watch(&self, subjects: impl IntoIterator<Item = Subject>) -> Watch {
         self.store.watchers.watch(subjects)
     }
@@ -310,82 +324,6 @@ impl Shard {
             Err(_) if self.applied() < Some(index) => Err(Error::CatchingUp),
             Err(_) => Err(Error::StillAtVersion1),
         }
-    }
-
-    /// Runs a client's search of the index or the log, when its turn comes.
-    pub async fn search<T: Send + 'static>(
-        &self,
-        work: impl Fn(&Arc<Store>) -> Result<T, Unreadable> + Send + Sync + 'static,
-    ) -> Result<T, Error> {
-        let _turn = self.budgets.work.acquire_slot(Resource::Disk).await;
-        self.read_store(work).await
-    }
-
-    /// As [`Shard::search`], in the separate slots of listings or of counts, so that it holds up no reader.
-    pub async fn search_aside<T: Send + 'static>(
-        &self,
-        resource: Resource,
-        work: impl Fn(&Arc<Store>) -> Result<T, Unreadable> + Send + Sync + 'static,
-    ) -> Result<T, Error> {
-        let turn = self.budgets.work.acquire_slot(resource).await;
-        let in_turn = move |store: &Arc<Store>| {
-            let _until_the_work_ends = &turn;
-            work(store)
-        };
-        self.read_store(in_turn).await
-    }
-
-    pub fn begin_page(&self, scan: Scan) -> PageBuilder {
-        PageBuilder::new(self.store.clone(), scan)
-    }
-
-    /// The same partition as it is now.
-    pub fn refresh(&self, partition: &Partition) -> Result<Partition, Error> {
-        let current = self.state().topics.get(partition.id).cloned();
-        current.ok_or_else(|| Error::TopicDeleted(partition.name.to_string()))
-    }
-
-    /// Runs work that reads the index or the log on another thread, and once more after a repair.
-    pub async fn read_store<T: Send + 'static>(
-        &self,
-        work: impl Fn(&Arc<Store>) -> Result<T, Unreadable> + Send + Sync + 'static,
-    ) -> Result<T, Error> {
-        let work = Arc::new(work);
-        let attempt = || {
-            let store = self.store.clone();
-            let work = work.clone();
-            self.env().blocking(move || work(&store))
-        };
-        match attempt().await {
-            Ok(done) => return Ok(done),
-            Err(unreadable) => self.repair(unreadable).await?,
-        }
-        Ok(attempt().await?)
-    }
-
-    /// Has the damage repaired that a reader has met. `Ok` means that the reader may try again.
-    pub async fn repair(&self, unreadable: Unreadable) -> Result<(), Error> {
-        match &unreadable {
-            Unreadable::NotHere => {}
-            Unreadable::Index(error) | Unreadable::Entry(_, error) if !error.is_damage() => {
-                tracing::error!(%error, "cannot read");
-            }
-            Unreadable::Index(error) => return Err(self.rebuild_index(error.clone()).await),
-            Unreadable::Entry(entry, _) => {
-                if let Ok(Ok(())) = timeout(REPAIR_TIMEOUT, self.repairer.repair(*entry)).await {
-                    return Ok(());
-                }
-            }
-        }
-        Err(unreadable.into())
-    }
-
-    async fn rebuild_index(&self, error: raftlog_core::Error) -> Error {
-        // A task of its own, so that the shard is reopened even if the reader hangs up.
-        let store = self.store.clone();
-        let cause = error.clone();
-        self.env().spawn(async move { repair::rebuild_index(&store, cause).await }).await.ok();
-        Error::RebuildingIndex(error.into())
     }
 }
 

@@ -22,9 +22,13 @@ use raftlog_state::stored::{Member, Membership};
 use crate::Shard;
 use crate::peer_api::{DescribeRequest, MemberStatus};
 use crate::raft::{Follower, MembershipChange, Report, SettledMembership};
+use std::time::Duration;
+use tokio::time::{sleep, timeout};
 
 /// A learner that is no further behind than this holds no append up for long once it votes.
 const CAUGHT_UP_ENTRIES: Size = Size::new("lag of a new voter", 256, 8);
+
+const FILES_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// What a node that asks to join says of itself.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,7 +69,10 @@ impl Shard {
         let Some(current) = self.replica.settled_membership() else {
             return MemberStatus::AskTheLeader;
         };
-        let has_caught_up = as_follower.is_some_and(|follower| self.has_caught_up(follower));
+        let has_caught_up = match as_follower.filter(|follower| self.has_caught_up(follower)) {
+            Some(learner) if !learner.is_voter => self.has_all_files(&member).await,
+            caught_up => caught_up.is_some(),
+        };
         let in_touch = followers.iter().filter(|follower| follower.is_in_touch);
         let live = in_touch.map(|follower| follower.peer.id).chain([self.member.node_id]).collect();
         let applicant = Applicant { member, kind, has_caught_up };
@@ -106,6 +113,15 @@ impl Shard {
         let answers = join_all(remaining.iter().map(|member| self.is_ready(member))).await;
         let names = remaining.iter().map(|member| member.name.as_str());
         check_keeps_quorum(name, &Vec::from_iter(names.zip(answers)))?;
+        let have_files = join_all(remaining.iter().map(|member| self.has_all_files(member))).await;
+        let lacking = remaining.iter().zip(have_files).filter(|(_, has_all)| !has_all);
+        let lacking = Vec::from_iter(lacking.map(|(member, _)| member.name.as_str()));
+        if 2 * lacking.len() >= remaining.len() {
+            let lacking = listed(&lacking);
+            return Err(Error::ChangeRefused(format!(
+                "without {name}, too few nodes would have every file of the archive: wait for {lacking}"
+            )));
+        }
 
         if name == self.member.name {
             let refusal = |cause| Error::ChangeRefused(format!("{name} cannot hand over: {cause}"));
@@ -123,6 +139,24 @@ impl Shard {
                 return Err(Error::ChangeInterrupted);
             }
         }
+    }
+
+    /// Whether a member has all the files of the archive that are listed now. It gets a moment for the newest.
+    async fn has_all_files(&self, member: &Member) -> bool {
+        let needed = self.files_needed_as_of();
+        let ask = async || match member.node_id == self.member.node_id {
+            true => self.has_files_as_of(),
+            false => {
+                let description = self.peers.get(member).describe(DescribeRequest::default()).await;
+                description.map_or(0, |description| description.has_files_as_of)
+            }
+        };
+        let until_it_has = async {
+            while needed > 0 && ask().await < needed {
+                sleep(FILES_POLL_INTERVAL).await;
+            }
+        };
+        timeout(self.timing().round_trip, until_it_has).await.is_ok()
     }
 
     async fn is_ready(&self, member: &Member) -> bool {

@@ -190,7 +190,11 @@ impl Shard {
         }
         if class.joins_the_appends() {
             pending.check_admissible(body.len())?;
-            if !self.inflight.push(pending.tracker.clone(), key) {
+            if !self.inflight.push(
+                pending.tracker.clone(),
+                key,
+                class.has_client().then_some(arrived),
+            ) {
                 return Err(Error::Overloaded("too many appends have yet to be committed".into()));
             }
         } else {

@@ -20,7 +20,7 @@ use raftlog_state::stored::{Boundary, control, subscription_change, topic_change
 use raftlog_state::version::Version;
 use raftlog_store::Store;
 use raftlog_store::queue::{self, Removed};
-use raftlog_store::read::locate::Unreadable;
+use raftlog_store::unreadable::Unreadable;
 use tokio::sync::{OwnedRwLockReadGuard, watch};
 
 use crate::Shard;
@@ -193,7 +193,10 @@ fn class_of(state: &ShardState, change: &control::Kind) -> Class {
             Some(subscription_change::Kind::Delete(_)) => Class::Change,
             _ => Class::Addition,
         },
-        control::Kind::DeleteGroup(_) | control::Kind::Cancel(_) => Class::Change,
+        control::Kind::DeleteGroup(_)
+        | control::Kind::Cancel(_)
+        | control::Kind::ReleaseCluster(_)
+        | control::Kind::GiveUpFile(_) => Class::Change,
         _ => Class::Addition,
     }
 }

@@ -18,7 +18,8 @@ use raftlog_state::stored::{
     Voters, control, subscription_change,
 };
 use raftlog_state::version::{SharedVersion, Version};
-use raftlog_store::read::page::{Limits, Query};
+use raftlog_store::read::page::{Limits, Query, Scan};
+use raftlog_store::unreadable::Unreadable;
 
 use super::*;
 use crate::peer_api::{
@@ -39,6 +40,7 @@ async fn leading_from(version: Version, dir: &DataDir) -> Arc<Shard> {
     peers.active_version().raise_to(version);
     let member = Member { node_id: 1, name: "n1".into(), ..Member::default() };
     let parts = ShardParts {
+        bucket: None,
         budgets: Budgets::start(&storage.env, 1, &storage.metrics),
         client_env: storage.env.clone(),
         member: member.clone(),
@@ -116,13 +118,15 @@ async fn a_page_that_is_late_ends_after_its_first_batch() {
     }
     let usual_limit = 0;
     let page_within = |time, tags: &[&str]| {
-        let mut builder = shard.begin_page(Scan {
+        let scan = Scan {
             partition: shard.partition("t").unwrap(),
             from: Offset(0),
             query: Query::Tagged(Arc::new(tags.iter().map(|tag| tag.to_string()).collect())),
             limits: Limits::new(usual_limit, usual_limit),
             size_of: |record| record.encoded.len(),
-        });
+        };
+        let waits_for_bucket = false;
+        let mut builder = shard.begin_page(scan, waits_for_bucket);
         builder.end_at(raftlog_runtime::env::Instant::now() + time);
         assert!(builder.fill_from_disk(Default::default()).is_ok());
         let page = builder.finish();

@@ -35,6 +35,7 @@ pub(crate) async fn trim_rescued_log(shard: &Arc<Shard>) -> Result<(), Error> {
     // In version 1, a partition's id is its place in this list.
     let (topics, first_offsets) = (0..).zip(ends).unzip();
     let trim = Trim {
+        last_origin: None,
         through: snapshot.last.unwrap_or_default().index,
         partitions: topics,
         first_offsets,

@@ -108,6 +108,9 @@ impl ShardState {
             control::Kind::Cancel(cancel) => self.cancel(entry, cancel, Ending::Cancelled)?,
             control::Kind::ChangeSubscription(change) => self.change_subscription(entry, change)?,
             control::Kind::DropUnsettled(removed) => self.drop_unsettled(entry, removed),
+            control::Kind::ChangeArchive(change) => self.change_archive(entry, change)?,
+            control::Kind::ReleaseCluster(cluster_id) => self.archive.release(cluster_id),
+            control::Kind::GiveUpFile(id) => self.give_up_file(entry, *id)?,
         }
         Ok(())
     }

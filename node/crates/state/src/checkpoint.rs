@@ -8,12 +8,14 @@
 
 use std::sync::Arc;
 
+use crate::archive::Archive;
 use crate::dedup::Messages;
 use crate::delays::Schedule;
 use crate::erasures::Erasures;
 use crate::groups::positions::Positions;
 use crate::producers::Producers;
 use crate::retention::clock::RetentionClock;
+use crate::retention::deadlines::Deadlines;
 use crate::subscriptions::Subscriptions;
 use crate::topics::Topics;
 use crate::v2::RetainedBytes;
@@ -47,6 +49,8 @@ impl ShardState {
         if self.version >= Version::THIRD {
             stored.limits = Some(self.limits);
             stored.groups = self.positions.to_stored();
+            stored.archive = Some(self.archive.to_stored());
+            stored.deadlines = Some(self.deadlines.0.clone());
         } else {
             stored.positions = self.positions.to_stored_before_v3(&self.topics);
         }
@@ -74,6 +78,8 @@ impl ShardState {
             schedule: Schedule::from_stored(stored.schedule.unwrap_or_default()),
             cleaning: stored.cleaning.unwrap_or_default(),
             erasures: Erasures::from_stored(stored.erasures),
+            deadlines: Deadlines(stored.deadlines.unwrap_or_default()),
+            archive: Archive::from_stored(stored.archive.unwrap_or_default()),
             retained_bytes: RetainedBytes(stored.retained_bytes.unwrap_or_default()),
             generations: stored.generations.into_iter().map(by_group).collect(),
             messages: Messages::from_stored(stored.sent_messages, stored.ended_batches),

@@ -1,9 +1,9 @@
-//! The keys that have been erased, for as long as the log may hold their records.
+//! The keys that have been erased, for as long as the log or the archive may hold their records.
 //!
 //! An erasure cannot take records out of the middle of the log. It *hides* the key's records in all entries
 //! before its own, and every reader asks [`Erased::hides`] about each record. Whatever is appended again
 //! later is built after the erasure, and leaves those records out. So the erasure is forgotten once the
-//! cleaner has passed it.
+//! cleaner has passed it, and the older files of the archive have been cleared of its records.
 //!
 //! An erasure also has the CRC32C by which the index and the batches' headers know the key. So a batch that
 //! lacks the key is never opened for it. An erasure from before cluster version 3 has none, and touches all.
@@ -25,6 +25,7 @@ use crate::limits::MAX_ERASURES;
 use crate::outcome::Refusal;
 use crate::stored::{self, ErasedBytes};
 use crate::topics::{Topic, TopicId};
+use crate::version::Version;
 
 /// A key may itself be personal data, so only its hash is stored.
 pub type KeyDigest = [u8; 32];
@@ -55,10 +56,13 @@ struct Hashes {
     by_digest: OrdMap<KeyDigest, LogIndex>,
     /// The same by the index's hash, if the erasure has that.
     by_index_hash: OrdSet<(Option<KeyHash>, LogIndex)>,
+    /// No erasure is later.
+    latest: Option<LogIndex>,
 }
 
 impl Hashes {
     fn insert(&mut self, digest: KeyDigest, index_hash: Option<KeyHash>, entry: LogIndex) {
+        self.latest = self.latest.max(Some(entry));
         self.by_digest.insert(digest, entry);
         self.by_index_hash.insert((index_hash, entry));
     }
@@ -138,6 +142,9 @@ impl ShardState {
         self.topics.note_gaps(dead_letter_topics.iter().map(|id| id.first_partition()));
         self.tell_subscriptions_of_erasure(entry, &topic.name);
         self.cleaning.last_erasure = entry.0;
+        if self.version >= Version::THIRD {
+            self.archive.note_erasure(self.retention.clock_ms());
+        }
         self.topics.note_gaps(topic.partitions.iter().copied());
         Ok(())
     }
@@ -163,14 +170,15 @@ impl Erased {
         erased
     }
 
-    /// The index's hashes of all hidden keys. `None` if one is not known.
-    pub fn index_hashes(&self) -> Option<BTreeSet<KeyHash>> {
-        self.keys
-            .by_index_hash
-            .iter()
-            .chain(&self.dead_letters.by_index_hash)
-            .map(|(hash, _)| *hash)
-            .collect()
+    /// The index's hashes of the keys that are hidden in `entry`. `None` if one is not known.
+    pub fn index_hashes_in(&self, entry: LogIndex) -> Option<BTreeSet<KeyHash>> {
+        let erasures = self.keys.by_index_hash.iter().chain(&self.dead_letters.by_index_hash);
+        erasures.filter(|(_, erased_at)| entry < *erased_at).map(|(hash, _)| *hash).collect()
+    }
+
+    /// Whether any record in `entry` may be hidden.
+    pub fn may_hide_in(&self, entry: LogIndex) -> bool {
+        !self.is_empty() && self.keys.latest.max(self.dead_letters.latest) > Some(entry)
     }
 
     /// Whether a record in `entry` may be hidden, if it has a key with one of these hashes.
@@ -236,13 +244,16 @@ impl Erasures {
         self.by_entry.insert(entry, erasure);
     }
 
-    /// Forgets the erasures that hide nothing from `start` on.
-    pub(crate) fn forget_up_to(&mut self, start: LogIndex) {
+    /// Forgets the erasures that hide nothing from `start` on, and returns the last of them.
+    pub(crate) fn forget_up_to(&mut self, start: LogIndex) -> Option<LogIndex> {
+        let mut last = None;
         while let Some(&(entry, _)) = self.by_entry.get_min()
             && entry <= start
         {
             self.remove(entry);
+            last = Some(entry);
         }
+        last
     }
 
     fn remove(&mut self, entry: LogIndex) {

@@ -3,7 +3,7 @@
 //! Raft gives every replica the same entries in the same order. This crate gives them their meaning:
 //! [`ShardState::apply`] takes the next entry, changes the state, and returns what the entry came to, as an
 //! [`Applied`]. The state knows offsets, producers, positions and leases. It never holds a record, because
-//! the records stay in the log.
+//! the records stay in the log or the [`archive`].
 //!
 //! **The same entries give the same state and the same answers**, on every node and in every release. So
 //! nothing here reads a clock, touches a disk, or depends on the order of a hash map. Whatever an entry
@@ -24,6 +24,7 @@
 #![expect(missing_docs, reason = "an inner layer of the node, with no stable API")]
 
 mod apply;
+pub mod archive;
 mod checkpoint;
 pub mod dedup;
 pub mod delays;
@@ -53,6 +54,7 @@ pub mod version;
 
 use std::sync::Arc;
 
+use archive::Archive;
 use dedup::Messages;
 use delays::Schedule;
 pub use entry::batch::extend_checksum;
@@ -64,6 +66,7 @@ pub use outcome::{Applied, LeaseBatchOutcome, Refusal};
 use producers::Producers;
 pub use producers::{Producer, kafka_producer_id, kafka_producer_name};
 use retention::clock::RetentionClock;
+use retention::deadlines::Deadlines;
 use subscriptions::Subscriptions;
 pub use subscriptions::dead_letter_topics::{
     ROCKETMQ_DEAD_LETTER_PREFIX, default_dead_letter_topic,
@@ -88,6 +91,8 @@ pub struct ShardState {
     pub schedule: Schedule,
     pub cleaning: stored::Cleaning,
     pub erasures: Erasures,
+    pub deadlines: Deadlines,
+    pub archive: Archive,
     /// Counted only while version 2 is active.
     retained_bytes: RetainedBytes,
     /// The last rebalance of each group that has members.

@@ -110,6 +110,9 @@ pub enum Refusal {
         end: Offset,
     },
     TooManyHeld,
+    /// A change to the archive was built before its fence, or does not fit its files.
+    ArchiveChanged,
+    NoSuchFile,
     /// The batch is not pending, and has ended otherwise than was asked, or in a way that is not known.
     Ended(Option<Ending>),
     TooManySubscriptions,

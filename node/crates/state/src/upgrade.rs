@@ -13,7 +13,9 @@ use crate::entry::kind::{
     TRANSACTION,
 };
 use crate::stored::control::Kind;
-use crate::stored::{Cleaning, CommittedOffset, TopicChange, TopicSettings, Upgrade, topic_change};
+use crate::stored::{
+    Cleaning, CommittedOffset, TopicChange, TopicSettings, Trim, Upgrade, topic_change,
+};
 use crate::version::Version;
 use crate::{ShardState, limits, v1};
 
@@ -55,7 +57,7 @@ pub fn version_of_control(control: &Kind) -> Version {
             Version::from_field(*version)
         }
         Kind::Tick(_)
-        | Kind::Trim(_)
+        | Kind::Trim(Trim { last_origin: None, .. })
         | Kind::Commit(CommittedOffset { partition_id: None, .. }) => Version::FIRST,
         Kind::Commit(_)
         | Kind::DeleteGroup(_)
@@ -69,7 +71,11 @@ pub fn version_of_control(control: &Kind) -> Version {
         | Kind::ChangeSubscription(_)
         | Kind::TakeOwnership(_)
         | Kind::ExpireGroups(_)
-        | Kind::DropUnsettled(_) => Version::THIRD,
+        | Kind::DropUnsettled(_)
+        | Kind::Trim(_)
+        | Kind::ChangeArchive(_)
+        | Kind::ReleaseCluster(_)
+        | Kind::GiveUpFile(_) => Version::THIRD,
     }
 }
 
@@ -120,6 +126,7 @@ impl ShardState {
             self.upgrade_producers();
             self.positions.upgrade(entry);
             self.stop_compacting_dead_letters(entry);
+            self.begin_deadlines(entry);
         }
         self.version = self.version.max(Version::from_field(upgrade.version));
         self.limits = upgrade.limits.unwrap_or(self.limits);

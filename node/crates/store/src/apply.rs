@@ -6,6 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::slice;
+use std::sync::atomic::Ordering;
 
 use raftlog_core::{Batch, KeyHash, LogIndex, Offset, PartitionId};
 use raftlog_proto::{Failure, KEY_HEADER};
@@ -44,7 +45,12 @@ impl Store {
             }
         }
         let first_new_id = state.topics.next_partition_id();
+        let archive_before = state.archive.progress();
         let applied = state.apply(entry, command)?;
+        self.last_entry.store(entry.0, Ordering::Relaxed);
+        if state.archive.progress() != archive_before {
+            self.archive_changed.notify_one();
+        }
         let created = state.topics.partitions_from(first_new_id);
         woken.extend(created.map(|partition| Subject::Creation(partition.name.clone())));
         match (command, &applied) {

@@ -16,7 +16,7 @@ use bytes::{BufMut, Bytes};
 use prost::Message;
 use raftlog_core::{Entry, Format};
 use raftlog_state::stored::backup_part::Kind;
-use raftlog_state::stored::{BackupEntry, BackupPart, EntryId};
+use raftlog_state::stored::{BackupEntry, BackupPart, EntryId, FileId};
 use raftlog_state::version::Version;
 
 const FORMAT: Format = Format { magic: *b"RLOGBKUP", version: 1 };
@@ -36,13 +36,18 @@ impl Writer {
     pub fn new(cluster_id: &str, version: Version) -> Self {
         let mut writer = Self { output: FORMAT.wrap(&[]), checksum: 0 };
         let kind = Some(Kind::ClusterId(cluster_id.to_owned()));
-        writer.write(&BackupPart { kind, version: version.to_field() });
+        writer.write(&BackupPart { kind, version: version.to_field(), file: None });
         if version > Version::FIRST {
             for kind in parts_that_stop_version_1() {
                 writer.part(kind);
             }
         }
         writer
+    }
+
+    /// A piece of a file of the archive. It has the kind of a piece of snapshot, so that any release can copy it.
+    pub fn file(&mut self, id: FileId, piece: Bytes) {
+        self.write(&BackupPart { kind: Some(Kind::Snapshot(piece)), file: Some(id), version: 0 });
     }
 
     pub fn snapshot(&mut self, piece: Bytes) {
@@ -84,6 +89,8 @@ impl Writer {
 }
 
 pub enum Part {
+    /// A piece of a file of the archive. The pieces of one file follow each other.
+    File(FileId, Bytes),
     Snapshot(Bytes),
     Entry(Entry),
 }
@@ -116,7 +123,8 @@ impl<R: Read> Reader<R> {
             path.display()
         );
         FORMAT.unwrap(&[magic, reader.bytes(8)?].concat(), path)?;
-        let BackupPart { kind: Some(Kind::ClusterId(cluster_id)), version } = reader.part()? else {
+        let BackupPart { kind: Some(Kind::ClusterId(cluster_id)), version, .. } = reader.part()?
+        else {
             return Err(reader.damage("it names no cluster"));
         };
         let version = Version::from_field(version);
@@ -132,8 +140,12 @@ impl<R: Read> Reader<R> {
 
     /// `None` at the end of a file that is whole.
     pub fn next_part(&mut self) -> Result<Option<Part>> {
-        match self.kind()? {
-            Kind::Snapshot(piece) => Ok(Some(Part::Snapshot(piece))),
+        let BackupPart { kind, file, .. } = self.part()?;
+        match kind.ok_or_else(|| self.damage("a part is unknown"))? {
+            Kind::Snapshot(piece) => Ok(Some(match file {
+                Some(id) => Part::File(id, piece),
+                None => Part::Snapshot(piece),
+            })),
             Kind::Entry(BackupEntry { id: Some(id), body }) => {
                 Ok(Some(Part::Entry(Entry { id: id.into(), body })))
             }

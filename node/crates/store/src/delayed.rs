@@ -24,7 +24,8 @@ use raftlog_state::version::Version;
 
 use crate::Store;
 use crate::read::batch::{BatchReader, StoredBatch};
-use crate::read::locate::{Unreadable, malformed_record};
+use crate::read::locate::malformed_record;
+use crate::unreadable::Unreadable;
 
 /// Between two sweeps of the schedule, Raft's thread does its other work.
 const SWEEP_PAUSE: Duration = Duration::from_millis(1);

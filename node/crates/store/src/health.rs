@@ -3,7 +3,8 @@
 //! Decisions rest on this: appends are refused on a full disk, readers are throttled beside a busy
 //! one, and a leader hands over from a stuck one. Followers report it with every heartbeat.
 //!
-//! A disk runs out in two steps. Below `storage.min_free` it is *full*, and takes no more records,
+//! A disk is *short* once the data has taken three quarters of the room that it can have. The cleaner then works
+//! harder, and the verdict says so. After that the disk runs out in two steps. Below `storage.min_free` it is *full*, and takes no more records,
 //! while consumers still commit. Below the *reserve*, which is about half of that, it takes only
 //! the entries that free space. The reserve is what the cleaner and a new snapshot need.
 
@@ -51,6 +52,9 @@ pub struct DiskHealth {
     writes: Average,
     flushes: Average,
     flushed_bytes: AtomicU64,
+    log_bytes: AtomicU64,
+    archive_bytes: AtomicU64,
+    segment_bytes: AtomicU64,
     headroom: Mutex<Headroom>,
     /// `None` on a disk that has no size.
     free_bytes: Mutex<Option<u64>>,
@@ -64,6 +68,9 @@ impl DiskHealth {
             writes: Average::default(),
             flushes: Average::default(),
             flushed_bytes: AtomicU64::new(0),
+            log_bytes: AtomicU64::new(0),
+            archive_bytes: AtomicU64::new(0),
+            segment_bytes: AtomicU64::new(0),
             headroom: Mutex::default(),
             free_bytes: Mutex::new(None),
         }
@@ -92,6 +99,28 @@ impl DiskHealth {
     fn is_low(&self, free_bytes: Option<u64>) -> bool {
         let above_reserve = self.reserve_bytes() + self.min_free_bytes / 4;
         free_bytes.is_some_and(|free| free < self.min_free_bytes.max(above_reserve))
+    }
+
+    pub(crate) fn set_log_bytes(&self, bytes: u64, segment_bytes: u64) {
+        self.log_bytes.store(bytes, Ordering::Relaxed);
+        self.segment_bytes.store(segment_bytes, Ordering::Relaxed);
+    }
+
+    pub fn set_archive_bytes(&self, bytes: u64) {
+        self.archive_bytes.store(bytes, Ordering::Relaxed);
+    }
+
+    pub fn min_free_bytes(&self) -> u64 {
+        self.min_free_bytes
+    }
+
+    /// However little data there is, a disk that others have filled is short too.
+    fn is_short(&self, free_bytes: u64) -> bool {
+        let data_bytes =
+            self.log_bytes.load(Ordering::Relaxed) + self.archive_bytes.load(Ordering::Relaxed);
+        let least_room =
+            self.min_free_bytes.saturating_add(self.segment_bytes.load(Ordering::Relaxed));
+        free_bytes.saturating_sub(self.min_free_bytes) < least_room.max(data_bytes / 3)
     }
 
     pub(crate) fn set_state_bytes(&self, bytes: u64) {
@@ -160,6 +189,7 @@ impl DiskHealth {
             dirty_bytes: progress.dirty_bytes,
             free_bytes,
             is_full: self.is_full(progress),
+            is_short: free_bytes.is_some_and(|free| self.is_short(free)),
         }
     }
 }

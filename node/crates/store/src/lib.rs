@@ -1,6 +1,6 @@
 //! One shard's data on this node, with no knowledge of Raft or of other nodes.
 //!
-//! The log is the only copy of the records. Everything else here is what the committed entries add
+//! The log and the [`archive`] are the only copies of the records. Everything else here is what the committed entries add
 //! up to: the state, which says that a partition has offsets 0 to 249, and the index, which says
 //! that offsets 200 to 249 are in entry 9,041. A read goes from the state through the index to the
 //! entry, and serves slices of the entry's bytes. Checkpoints spare a start from applying the whole
@@ -19,6 +19,7 @@
 #![expect(missing_docs, reason = "an inner layer of the node, with no stable API")]
 
 mod apply;
+pub mod archive;
 pub mod backup;
 pub mod checkpoints;
 pub mod cleaner;
@@ -27,6 +28,7 @@ mod copies;
 pub mod delayed;
 mod digests;
 pub mod expiry;
+pub mod files;
 pub mod flush_mode;
 mod headroom;
 pub mod health;
@@ -38,6 +40,7 @@ pub mod snapshot;
 mod storage;
 #[cfg(test)]
 mod test_store;
+pub mod unreadable;
 mod watchers;
 
 use std::sync::Arc;
@@ -59,10 +62,34 @@ use tokio::sync::{Notify, watch};
 pub use watchers::{Subject, Watch, Watchers};
 
 use crate::checkpoints::{Restored, next_entry};
+use crate::files::downloads::Downloads;
+use crate::files::local::LocalFiles;
+use crate::files::read::FileReads;
 use crate::read::opened::OpenedBatches;
+use std::sync::atomic::{AtomicU64, Ordering};
 
+/// A reader's or a writer's way to the data.
 pub struct Store {
+    data: Arc<StoreData>,
+    /// See [`Store::patient`].
+    waits_for_bucket: bool,
+}
+
+impl std::ops::Deref for Store {
+    type Target = StoreData;
+
+    fn deref(&self) -> &StoreData {
+        &self.data
+    }
+}
+
+pub struct StoreData {
     pub storage: Arc<Storage>,
+    pub files: LocalFiles,
+    pub downloads: Downloads,
+    file_reads: FileReads,
+    /// The archive lists other files, or one of them has been found damaged.
+    pub archive_changed: Notify,
     pub index: PartitionIndex,
     pub digests: Digests,
     /// The last entry that readers may see.
@@ -72,6 +99,8 @@ pub struct Store {
     /// A topic has been deleted, and may have left delayed batches to free.
     deleted: Notify,
     state: Mutex<ShardState>,
+    /// The last entry that the state has seen. It changes only while the state is locked.
+    last_entry: AtomicU64,
     /// The first entry after the snapshot. Held while the snapshot is replaced.
     snapshot_end: IoMutex<LogIndex>,
     /// The same, for readers. It rises before the index loses anything.
@@ -101,7 +130,12 @@ impl Store {
         storage.health.set_state_bytes(latest.encoded_len() as u64);
         let state = ShardState::from_stored(latest.state.take().unwrap_or_default());
         active_version.raise_to(state.version());
-        let store = Self {
+        let data = StoreData {
+            files: LocalFiles::open(&storage.dir)?,
+            downloads: Downloads::default(),
+            file_reads: FileReads::default(),
+            archive_changed: Notify::new(),
+            last_entry: AtomicU64::new(latest.last.map_or(0, |last| last.index)),
             storage,
             index,
             digests: Digests::default(),
@@ -119,8 +153,20 @@ impl Store {
             opened: OpenedBatches::default(),
             unpacking,
         };
-        store.digests.reset(latest.last, latest.digest);
-        Ok((Arc::new(store), latest))
+        data.digests.reset(latest.last, latest.digest);
+        Ok((Arc::new(Self { data: data.into(), waits_for_bucket: false }), latest))
+    }
+
+    /// The same data, for a reader that blocks until the bucket has answered. Any other reader gets only what has been
+    /// fetched already, so that a slow bucket never holds the threads and slots of those who read the disk.
+    pub fn patient(&self) -> Arc<Self> {
+        Arc::new(Self { data: self.data.clone(), waits_for_bucket: true })
+    }
+
+    /// A copy of the state, and an entry after which it has seen none.
+    pub fn state_with_last_entry(&self) -> (ShardState, LogIndex) {
+        let state = self.state();
+        (state.clone(), LogIndex(self.last_entry.load(Ordering::Relaxed)))
     }
 
     pub fn log(&self) -> &CommitLog {

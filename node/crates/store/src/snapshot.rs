@@ -7,12 +7,16 @@
 //!
 //! Every method here blocks.
 
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use prost::Message;
 use raftlog_core::{LogIndex, LogView, UnsavedRun};
 use raftlog_runtime::env::Instant;
 use raftlog_state::ShardState;
+use raftlog_state::archive::{Archive, Files};
 use raftlog_state::stored::{Checkpoint, CheckpointVersion};
 use raftlog_state::version::Version;
 
@@ -31,6 +35,9 @@ pub struct Pinned {
     /// This entry is applied, and late enough that nothing lives in the entries before `start`.
     pub last: Option<LogIndex>,
     pub log: LogView,
+    /// As it is after `last`. Its files on the disks stay here, but those in the bucket may go.
+    pub archive: Archive,
+    _held: Arc<Files>,
 }
 
 /// The marker that a directory needs before it stores this snapshot.
@@ -76,12 +83,17 @@ impl Store {
     pub fn pin_snapshot(&self) -> Result<Pinned> {
         let start = self.snapshot_end.lock();
         ensure!(self.is_complete(), "this node is still catching up");
-        // A move lets the snapshot advance a moment before it is published as applied.
-        let last_move = self.state().cleaning.moves_end.checked_sub(1).map(LogIndex);
-        let last = last_move.max(*self.applied.borrow());
+        // The state is a moment ahead of what is published as applied.
+        let applied = *self.applied.borrow();
+        let (archive, last, _held) = {
+            let state = self.state();
+            let last = applied
+                .map(|applied| applied.max(LogIndex(self.last_entry.load(Ordering::Relaxed))));
+            (state.archive.clone(), last, self.files.hold(state.archive.on_disks().clone()))
+        };
         self.log().sync()?;
         let snapshot = self.storage.checkpoints.snapshot()?.unwrap_or_default();
-        Ok(Pinned { snapshot, start: *start, last, log: self.log().view() })
+        Ok(Pinned { snapshot, start: *start, last, log: self.log().view(), archive, _held })
     }
 
     /// Replaces all state with a leader's snapshot.
@@ -101,7 +113,11 @@ impl Store {
         *self.clock.lock() = LocalClock::at(state.retention.clock_ms());
         self.active_version.raise_to(state.version());
         // A large state takes long to free, so that is done without the lock.
-        let replaced = std::mem::replace(&mut *self.state(), state);
+        let mut locked = self.state();
+        let replaced = std::mem::replace(&mut *locked, state);
+        self.last_entry.store(start.0.saturating_sub(1), Ordering::Relaxed);
+        drop(locked);
+        self.archive_changed.notify_one();
         drop(replaced);
         self.digests.reset(checkpoint.last, checkpoint.digest);
         self.index.keep(*start..*start)?;

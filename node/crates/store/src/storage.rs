@@ -37,6 +37,7 @@ pub struct Storage {
     /// The shard's scope. Blocking work on these files runs in it, so closing can wait for that.
     pub env: Env,
     pub exit: ExitSignal,
+    pub(crate) dir: DataDir,
     pub log: CommitLog,
     pub identity: Arc<IdentityFile>,
     pub checkpoints: Checkpoints,
@@ -75,21 +76,29 @@ impl Storage {
             LogMonitor { exit: exit.clone(), health: health.clone(), metrics: metrics.clone() };
         options.monitor = Arc::new(monitor);
         let opening_env = env.clone();
-        let opening_dir = dir.clone();
         let open = move || {
             let env = opening_env;
-            let dir = opening_dir;
             // The last process may have been killed between a rename and its sync. A power cut must not
             // take back a snapshot once the log has been purged up to it.
             dir.sync()?;
             let log = CommitLog::open(&dir, options)?;
             health.set_free_bytes(dir.free_bytes()?);
             let checkpoints = Checkpoints::open(&dir)?;
-            let flush_mode = FlushMode::open(dir)?;
-            anyhow::Ok(Self { env, exit, log, identity, checkpoints, flush_mode, health, metrics })
+            let flush_mode = FlushMode::open(dir.clone())?;
+            anyhow::Ok(Self {
+                env,
+                exit,
+                dir,
+                log,
+                identity,
+                checkpoints,
+                flush_mode,
+                health,
+                metrics,
+            })
         };
         let storage = Arc::new(env.blocking(open).await.map_err(with_next_step)?);
-        env.spawn(storage.clone().measure_free_space(dir));
+        env.spawn(storage.clone().measure_free_space());
         Ok(storage)
     }
 
@@ -192,12 +201,14 @@ impl Storage {
         }
     }
 
-    async fn measure_free_space(self: Arc<Self>, dir: DataDir) {
+    async fn measure_free_space(self: Arc<Self>) {
         loop {
             let is_busy = self.health.has_flushed_within(IDLE_AFTER);
             let interval = if is_busy { BUSY_SPACE_INTERVAL } else { IDLE_SPACE_INTERVAL };
             tokio::time::sleep(interval).await;
-            let dir = dir.clone();
+            self.health
+                .set_log_bytes(self.log.view().bytes_from(LogIndex(0)), self.log.segment_bytes());
+            let dir = self.dir.clone();
             match self.env.blocking(move || dir.free_bytes()).await {
                 Ok(free_bytes) => self.health.set_free_bytes(free_bytes),
                 Err(error) => return self.exit.fail(with_next_step(error)),

@@ -14,9 +14,10 @@ use raftlog_shard::LocalLeader;
 use raftlog_shard::peer_api::{DescribeRequest, Description, Empty, forward_request};
 use raftlog_shard::peers::{ForwardError, Peer};
 use raftlog_state::stored::Member;
+use raftlog_state::version::Version;
 use raftlog_store::Store;
 use raftlog_store::cleaner::Survey;
-use raftlog_store::read::locate::Unreadable;
+use raftlog_store::unreadable::Unreadable;
 
 use crate::admin::ClusterAdmin;
 use crate::descriptions::{describe_members, leading};
@@ -54,12 +55,18 @@ impl ClusterAdmin {
         let shard = self.router.latest(ShardId::Catalog).await?;
         let measure = move |store: &Arc<Store>| {
             let log = store.log().view();
-            let live_start = store.state().live_start();
+            let state = store.state().clone();
+            let live_start = state.live_start();
             let bytes_from = |entry| log.frame_bytes_from(entry).map_err(Unreadable::Index);
             let after_goal = goal.map_or(Ok(0), bytes_from)?;
             let survey = goal.is_none().then(|| Survey::without_compaction(store)).transpose()?;
             let live_bytes = survey.as_ref().map(Survey::live_bytes);
-            Ok((bytes_from(live_start)?.saturating_sub(after_goal), live_bytes))
+            let awaits_files = state.version() >= Version::THIRD
+                && goal.is_some_and(|goal| state.archive.progress().cleaned_for < goal.0);
+            Ok((
+                bytes_from(live_start)?.saturating_sub(after_goal).max(awaits_files.into()),
+                live_bytes,
+            ))
         };
         let (remaining_bytes, live_bytes) = shard.search(measure).await?;
 

@@ -7,6 +7,7 @@
 //! A reader of old records competes with appends for the disk. While the log is being flushed, the
 //! node's [`Throttle`](raftlog_runtime::budgets::Throttle) slows such readers down.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use raftlog_core::Offset;
@@ -15,8 +16,8 @@ use raftlog_runtime::config::ColdReadRate;
 use raftlog_runtime::env::Instant;
 use raftlog_runtime::error::Error;
 use raftlog_shard::Shard;
-use raftlog_store::read::locate::Unreadable;
 use raftlog_store::read::page::{Filled, Limits, Page, PageBuilder, Query, Scan, StoredRecord};
+use raftlog_store::unreadable::Unreadable;
 use tokio_util::sync::CancellationToken;
 
 use crate::consume::Reader;
@@ -59,6 +60,14 @@ pub(super) enum LargeRecord {
     Refuse,
 }
 
+/// How a page is to be built this time.
+#[derive(Clone, Copy)]
+struct Attempt {
+    may_throttle: bool,
+    waits_for_bucket: bool,
+    large_record: LargeRecord,
+}
+
 /// Why a page has to be built again.
 enum FetchRetry {
     /// The scan read `bytes` from the disk while appends were flushing. Throttle, then retry.
@@ -73,7 +82,7 @@ impl Reader {
     /// Reads from `scan.from` on or, for a key, back from there.
     pub(super) async fn fetch<F: PageFormat>(
         &self,
-        shard: &Shard,
+        shard: &Arc<Shard>,
         scan: Scan,
     ) -> Result<Fetched<F>, Error> {
         self.fetch_page(shard, scan, LargeRecord::Wait).await
@@ -82,19 +91,21 @@ impl Reader {
     /// Like [`Self::fetch`], with a choice of what to do about a large record.
     pub(super) async fn fetch_page<F: PageFormat>(
         &self,
-        shard: &Shard,
+        shard: &Arc<Shard>,
         mut scan: Scan,
         large_record: LargeRecord,
     ) -> Result<Fetched<F>, Error> {
         if scan.from < scan.partition.first {
             return Err(Error::out_of_range(&scan.partition, scan.from));
         }
-        // A page is throttled at most once, and repaired at most once.
+        // A page is throttled at most once, and has the log repaired at most once.
         let mut may_throttle = true;
         let mut may_repair = true;
+        let mut waits_for_bucket = false;
         let mut reserved = None;
         loop {
-            match self.build(shard, &scan, reserved.take(), may_throttle, large_record).await {
+            let attempt = Attempt { may_throttle, waits_for_bucket, large_record };
+            match self.build(shard, &scan, reserved.take(), attempt).await {
                 Ok(fetched) => return check_progress(shard, &scan, fetched),
                 Err(FetchRetry::Throttle { bytes }) => {
                     // The reader waits with no share of the budget, and then reads from the page
@@ -110,9 +121,10 @@ impl Reader {
                     scan.limits = Limits { records: 1, bytes };
                     reserved = Some(self.node.budgets().pages.wait_for(bytes).await?);
                 }
+                Err(FetchRetry::Unreadable(Unreadable::InBucket)) => waits_for_bucket = true,
                 Err(FetchRetry::Unreadable(unreadable)) if may_repair => {
+                    may_repair = unreadable.is_in_the_archive();
                     shard.repair(unreadable).await?;
-                    may_repair = false;
                 }
                 Err(FetchRetry::Unreadable(unreadable)) => return Err(unreadable.into()),
             }
@@ -123,11 +135,10 @@ impl Reader {
     /// budget is kept for both. Any other share is given back while the reader waits for its turn.
     async fn build<F: PageFormat>(
         &self,
-        shard: &Shard,
+        shard: &Arc<Shard>,
         scan: &Scan,
         reserved: Option<PagePermit>,
-        may_throttle: bool,
-        large_record: LargeRecord,
+        Attempt { may_throttle, waits_for_bucket, large_record }: Attempt,
     ) -> Result<Fetched<F>, FetchRetry> {
         let max_bytes =
             if large_record == LargeRecord::Refuse { scan.limits.bytes } else { usize::MAX };
@@ -138,13 +149,14 @@ impl Reader {
                 scan.limits.bytes = allowed_bytes;
                 permit
             });
-            (shard.begin_page(scan), permit)
+            (shard.begin_page(scan, waits_for_bucket), permit)
         };
         self.node.budgets().work.pace().await;
         let is_reserved = reserved.is_some();
         let (mut builder, permit) = begin(reserved);
         let resource = match builder.fill_from_cache() {
             Filled::Complete => return encode(builder, permit, max_bytes),
+            _ if waits_for_bucket => Resource::Bucket,
             Filled::TooLong => Resource::Core,
             Filled::NotCached => Resource::Disk,
         };
@@ -223,7 +235,7 @@ fn encode<F: PageFormat>(
 
 /// A forward scan that finds nothing where records were has been overtaken by retention.
 fn check_progress<F: PageFormat>(
-    shard: &Shard,
+    shard: &Arc<Shard>,
     scan: &Scan,
     fetched: Fetched<F>,
 ) -> Result<Fetched<F>, Error> {

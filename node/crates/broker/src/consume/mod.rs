@@ -172,7 +172,7 @@ impl Reader {
     /// The wait of every long poll. Returns what has changed, or `None` if the deadline comes first.
     async fn wait_for_change(
         &self,
-        shard: &Shard,
+        shard: &Arc<Shard>,
         watch: &mut Watch,
         deadline: Instant,
     ) -> Result<Option<BTreeSet<Subject>>, Error> {
@@ -225,7 +225,7 @@ fn tag_filter(tags: &[String]) -> Result<Query, Error> {
 /// Fails if a reader that is to follow `partition` from `start` means an earlier topic of that
 /// name.
 fn check_is_same_topic(
-    shard: &Shard,
+    shard: &Arc<Shard>,
     name: &str,
     consistency: Consistency,
     pin: TopicPin,
@@ -270,7 +270,7 @@ impl Cursor {
     async fn next_page<F: PageFormat>(
         &mut self,
         reader: &Reader,
-        shard: &Shard,
+        shard: &Arc<Shard>,
         mut partition: Partition,
     ) -> Result<F::Encoded, Error> {
         loop {

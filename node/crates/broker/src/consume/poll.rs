@@ -233,7 +233,7 @@ impl Reader {
 
     async fn read_partition<F: PageFormat>(
         &self,
-        shard: &Shard,
+        shard: &Arc<Shard>,
         poll: &Poll,
         partition: &Partition,
         from: Offset,

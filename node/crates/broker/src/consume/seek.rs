@@ -1,5 +1,7 @@
 //! Turns a time or a count into an offset, and an offset into a time.
 
+use std::sync::Arc;
+
 use raftlog_core::Offset;
 use raftlog_runtime::error::Error;
 use raftlog_shard::Shard;
@@ -32,7 +34,7 @@ impl Start {
 /// The offset at which a reader begins. It may be below the partition's first offset, or past its
 /// end.
 pub(super) async fn resolve_start(
-    shard: &Shard,
+    shard: &Arc<Shard>,
     partition: &Partition,
     start: Start,
 ) -> Result<Offset, Error> {
@@ -54,7 +56,7 @@ pub(super) async fn resolve_start(
 
 /// Like [`resolve_start`], but fails for an offset that retention has passed.
 pub(crate) async fn resolve_retained_start(
-    shard: &Shard,
+    shard: &Arc<Shard>,
     partition: &Partition,
     start: Start,
 ) -> Result<Offset, Error> {

@@ -18,8 +18,9 @@ use raftlog_runtime::error::Error;
 use raftlog_shard::peer_api::forward_request::Kind;
 use raftlog_shard::peer_api::relay_server::Relay;
 use raftlog_shard::peer_api::{
-    Deliveries, DescribeRequest, Description, Empty, ForwardRequest, ForwardedAnswer,
-    ForwardedAppend, GroupAnswer, GroupRequest, LeaseRequest, Marker, Sending, Settlements,
+    Deliveries, DescribeRequest, Description, Empty, FilePiece, FileRange, ForwardRequest,
+    ForwardedAnswer, ForwardedAppend, GroupAnswer, GroupRequest, LeaseRequest, Marker, NewFile,
+    Sending, Settlements,
 };
 use raftlog_state::stored::SentMessage;
 use raftlog_state::version::Version;
@@ -113,6 +114,19 @@ impl Relay for RelayService {
         let stored = shard.store_marker(Version::from_field(request.get_ref().version)).await;
         stored.map_err(|error| Status::failed_precondition(error.to_string()))?;
         Ok(Response::new(Empty {}))
+    }
+
+    async fn keep_file(&self, request: Request<NewFile>) -> Answer<Empty> {
+        let shard = self.broker.router.local(ShardId::Catalog).ok_or_else(starting)?;
+        shard.keep_file(request.into_inner()).await.map(|()| Response::new(Empty {}))
+    }
+
+    async fn read_file(&self, request: Request<FileRange>) -> Answer<FilePiece> {
+        let shard = self.broker.router.local(ShardId::Catalog).ok_or_else(starting)?;
+        shard
+            .serve_file(request.into_inner())
+            .await
+            .map(|content| Response::new(FilePiece { content }))
     }
 
     async fn describe(&self, request: Request<DescribeRequest>) -> Answer<Description> {

@@ -23,7 +23,7 @@ use raftlog_state::delays::{Due, is_held};
 use raftlog_state::stored::{Ending, control};
 use raftlog_store::Store;
 use raftlog_store::delayed::{Again, Delayed, DelayedReader};
-use raftlog_store::read::locate::Unreadable;
+use raftlog_store::unreadable::Unreadable;
 
 use crate::produce::Appender;
 
@@ -114,7 +114,7 @@ impl Appender {
 }
 
 /// The first record of a pending batch, if the batch is of this topic.
-async fn pending_record(shard: &Shard, topic: &str, due: Due) -> Result<Option<Bytes>, Error> {
+async fn pending_record(shard: &Arc<Shard>, topic: &str, due: Due) -> Result<Option<Bytes>, Error> {
     let Some(id) = shard.state().topic(topic).map(|topic| topic.id) else { return Ok(None) };
     let read = move |store: &Arc<Store>| match DelayedReader::new(store).read(due)? {
         Delayed::Pending(batch) if batch.partition.topic.id == id => {

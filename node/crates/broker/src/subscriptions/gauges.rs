@@ -16,7 +16,7 @@ use raftlog_shard::Shard;
 use raftlog_state::ShardState;
 use raftlog_store::Store;
 use raftlog_store::queue::{Figures, oldest_timestamp_ms};
-use raftlog_store::read::locate::Unreadable;
+use raftlog_store::unreadable::Unreadable;
 use tokio::time::sleep;
 
 use crate::subscriptions::Subscriptions;

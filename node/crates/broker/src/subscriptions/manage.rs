@@ -259,13 +259,16 @@ fn require_dead_letter_right(access: &Access, plan: &SubscriptionPlan) -> Result
 }
 
 /// Where a new subscription begins in each partition of its topic.
-async fn starts_of(shard: &Shard, plan: &SubscriptionPlan) -> Result<Vec<stored::RecordId>, Error> {
+async fn starts_of(
+    shard: &Arc<Shard>,
+    plan: &SubscriptionPlan,
+) -> Result<Vec<stored::RecordId>, Error> {
     let partitions = Vec::from_iter(shard.state().partitions_named(&plan.topic).cloned());
     starts_in(shard, partitions, plan.start).await
 }
 
 async fn starts_in(
-    shard: &Shard,
+    shard: &Arc<Shard>,
     partitions: Vec<Partition>,
     start: Start,
 ) -> Result<Vec<stored::RecordId>, Error> {

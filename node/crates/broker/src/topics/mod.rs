@@ -153,7 +153,7 @@ impl TopicAdmin {
 
     async fn entry_for(
         &self,
-        shard: &Shard,
+        shard: &Arc<Shard>,
         name: &str,
         partitions: Vec<Partition>,
         change: &Change,
@@ -200,7 +200,7 @@ impl TopicAdmin {
     /// The bytes that a size limit is no longer to count once the key is erased.
     async fn measure_erasure(
         &self,
-        shard: &Shard,
+        shard: &Arc<Shard>,
         partitions: Vec<Partition>,
         key: &Bytes,
     ) -> Result<Vec<ErasedBytes>, Error> {

@@ -6,8 +6,8 @@ use raftlog_runtime::budgets::Resource;
 use raftlog_runtime::error::Error;
 use raftlog_state::{Partition, Topic};
 use raftlog_store::Store;
-use raftlog_store::read::locate::Unreadable;
 use raftlog_store::read::seek::{self, Amount};
+use raftlog_store::unreadable::Unreadable;
 
 use crate::metadata::MetadataView;
 use crate::topics::TopicAdmin;
@@ -133,7 +133,12 @@ fn measure(
     let is_estimate = offsets_in(partitions) > MAX_COUNTED_OFFSETS;
     let figures = |partition: &&Partition| {
         let amount = if is_estimate {
-            seek::estimate(store, partition, SAMPLED_BATCHES.div_ceil(partitions.len() as u64))?
+            seek::estimate(
+                store,
+                partition,
+                partition.first..partition.end,
+                SAMPLED_BATCHES.div_ceil(partitions.len() as u64),
+            )?
         } else {
             seek::measure(store, partition, partition.first..partition.end)?
         };

@@ -115,6 +115,8 @@ mod tests {
         compression: Compression::Unspecified,
     };
     const COMPACTED: TopicSettings = TopicSettings {
+        compact_within_ms: None,
+        local_age_ms: None,
         partitions: 2,
         has_own_retention: true,
         max_age_ms: Some(5),

@@ -15,11 +15,13 @@ use crate::env::Env;
 
 const MAX_PACED_AT_ONCE: usize = 16;
 const MAX_DISK_READERS: usize = 8;
+const MAX_BUCKET_READERS: usize = 16;
 
 pub struct WorkLimiter {
     paced: Semaphore,
     cores: Arc<Semaphore>,
     disk: Arc<Semaphore>,
+    bucket: Arc<Semaphore>,
     listings: Arc<Semaphore>,
     counts: Arc<Semaphore>,
     env: Env,
@@ -30,6 +32,8 @@ pub struct WorkLimiter {
 pub enum Resource {
     Core,
     Disk,
+    /// Its readers wait for the network, and must hold up no others.
+    Bucket,
     /// A core or the disk, for a listing.
     Listing,
     /// The same for counting a topic's records, which may take much longer than a listing.
@@ -43,6 +47,7 @@ impl WorkLimiter {
             paced: Semaphore::new(MAX_PACED_AT_ONCE),
             cores: Arc::new(Semaphore::new(cores)),
             disk: Arc::new(Semaphore::new(MAX_DISK_READERS)),
+            bucket: Arc::new(Semaphore::new(MAX_BUCKET_READERS)),
             listings: Arc::new(Semaphore::new(cores.div_ceil(2))),
             counts: Arc::new(Semaphore::new(cores.div_ceil(2))),
             env,
@@ -62,6 +67,7 @@ impl WorkLimiter {
         let slots = match resource {
             Resource::Core => &self.cores,
             Resource::Disk => &self.disk,
+            Resource::Bucket => &self.bucket,
             Resource::Listing => &self.listings,
             Resource::Count => &self.counts,
         };

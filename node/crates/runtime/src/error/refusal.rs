@@ -107,6 +107,10 @@ pub(super) fn refused(refusal: Refusal, topic: &str) -> Failure {
         Refusal::PastTheEnd { offset, first, end } => {
             out_of_range(topic, offset, first, end).with_outcome(NotWritten)
         }
+        Refusal::ArchiveChanged => {
+            not_written(Reason::ChangeRefused, "the archive has changed meanwhile: try again")
+        }
+        Refusal::NoSuchFile => not_written(Reason::ChangeRefused, "the archive has no such file"),
         Refusal::TooManyHeld => limit_reached("transaction", MAX_HELD.get(), "open transactions"),
         Refusal::Ended(ending) => Failure::invalid(
             "handle",

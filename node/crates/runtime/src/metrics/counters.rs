@@ -41,6 +41,8 @@ pub struct Counters {
     pub failed_repairs: Counter,
     pub scrubbed_bytes: Counter,
     pub copied_bytes: Counter,
+    pub uploaded_bytes: Counter,
+    pub downloaded_bytes: Counter,
     pub read_pauses: Counter<f64, AtomicU64>,
 }
 
@@ -115,7 +117,17 @@ impl Default for Counters {
             copied_bytes: counter(
                 all,
                 "cleaner_copied_bytes",
-                "Moves that this node has committed as the leader",
+                "Files of the archive and moves that this node has committed as the leader",
+            ),
+            uploaded_bytes: counter(
+                all,
+                "bucket_uploaded_bytes",
+                "What this node has written to the bucket",
+            ),
+            downloaded_bytes: counter(
+                all,
+                "bucket_downloaded_bytes",
+                "What this node has read from the bucket",
             ),
             elections: counter(all, "elections", "Leaders that this node has seen elected"),
             fast_failovers: counter(

@@ -13,7 +13,7 @@ use raftlog_proto::Failure;
 use raftlog_state::delays::{Due, EntryRef};
 use raftlog_state::size::Size;
 use raftlog_store::delayed::Again;
-use raftlog_store::read::locate::Unreadable;
+use raftlog_store::unreadable::Unreadable;
 use tokio::time::{sleep, timeout};
 
 use crate::Shard;

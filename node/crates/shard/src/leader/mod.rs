@@ -16,6 +16,7 @@
 //! A request reaches them by way of a [`Route`].
 
 mod abandoned_groups;
+mod archive;
 mod cleaner;
 mod coordinator;
 mod delays;
@@ -25,17 +26,21 @@ mod retention;
 mod route;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use coordinator::GroupCoordinator;
 use dispatcher::Dispatchers;
 pub use dispatcher::OVERTIME;
 use raftlog_runtime::env::Env;
-use raftlog_store::read::locate::Unreadable;
+use raftlog_store::unreadable::Unreadable;
 pub use route::{LocalLeader, RemoteLeader, Route};
 use tokio_util::sync::CancellationToken;
 
 use crate::Shard;
 use crate::raft::{Leader, LeaderState};
+
+const BUSY_PAUSE_FACTOR: u32 = 3;
+const MAX_BUSY_PAUSE: Duration = Duration::from_secs(2);
 
 pub(crate) struct Leadership {
     shard: Arc<Shard>,
@@ -104,7 +109,12 @@ impl Leadership {
             ended: CancellationToken::new(),
         });
         leadership.start_job(retention::Retention::default());
-        leadership.start_job(cleaner::Cleaner::default());
+        let archiver = archive::Archiver::new(term);
+        leadership.start_job(cleaner::Cleaner::new(archiver.clone()));
+        leadership.start_job(archive::Uploader::new(archiver.clone()));
+        leadership.start_job(archive::Compactor::new(archiver.clone()));
+        leadership.start_job(archive::Rewriter::new(archiver.clone()));
+        leadership.start_job(archive::Sweeper::new(archiver));
         leadership.start_job(removed_records::DropRemovedRecords::default());
         leadership.start_job(abandoned_groups::ExpireAbandonedGroups);
         leadership.start_job(delays::DeliverDueBatches);
@@ -144,14 +154,25 @@ impl Leadership {
 }
 
 /// Has what a job could not read repaired, and waits for the repair. No job can go on without it.
-async fn repair(shard: &Shard, unreadable: Unreadable) {
+async fn repair(shard: &Arc<Shard>, unreadable: Unreadable) {
     match unreadable {
-        Unreadable::NotHere => {}
+        // The archive's own tasks see to these.
+        Unreadable::NotHere | Unreadable::InBucket | Unreadable::File(..) => {}
+        object @ Unreadable::Object(..) => _ = shard.repair(object).await,
         Unreadable::Index(error) => _ = shard.rebuild_index(error).await,
         Unreadable::Entry(entry, _) => {
             if let Err(error) = shard.repairer.entry(entry).await {
                 shard.storage.exit.fail(error);
             }
         }
+    }
+}
+
+/// While clients are writing, a job that copies pauses for a multiple of the time that it has just worked. On a disk
+/// that is short, the copying is what lets them go on.
+async fn make_way_for_appends(shard: &Shard, worked: Duration) {
+    let is_busy = shard.inflight.has_had_a_client_within(worked);
+    if is_busy && !shard.is_any_disk_short() {
+        tokio::time::sleep(MAX_BUSY_PAUSE.min(BUSY_PAUSE_FACTOR * worked)).await;
     }
 }

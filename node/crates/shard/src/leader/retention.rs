@@ -1,7 +1,7 @@
 //! The leader's side of retention: it keeps the retention clock, and says in the log what has expired.
 //!
 //! A *trim* carries each partition's new first offset, so all replicas agree without looking at a
-//! clock or a disk. A trim only hides the records. `cleaner.rs` frees their space.
+//! clock or a disk. A trim only hides the records. `cleaner/` frees their space.
 //!
 //! Ages are measured by the *retention clock*, which is part of the state. The leader advances that
 //! clock by logging *ticks*, and each tick tells the age of the entries before it. Ticks are entries
@@ -17,8 +17,10 @@ use raftlog_state::stored::control::Kind;
 use raftlog_store::expiry::Expiry;
 
 use crate::Shard;
+use crate::leader::archive::compact_within_ms;
 use crate::leader::{LeaderJob, repair};
 use crate::peer_api::SharedSettings;
+use raftlog_state::version::Version;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 /// With very many topics, the job pauses this many times as long as its search took.
@@ -70,7 +72,7 @@ impl LeaderJob for Retention {
 impl Retention {
     /// Logs a trim if one is due. Returns how long the search for expired records took.
     async fn trim(&mut self, shard: &Arc<Shard>, limits: Limits) -> Duration {
-        let store = shard.store.clone();
+        let store = shard.store_for_jobs();
         let mut expiry = std::mem::take(&mut self.expiry);
         let began = Instant::now();
         let search = move || (expiry.due_trim(&store, limits), expiry);
@@ -101,7 +103,10 @@ fn tick_interval(state: &ShardState, settings: &SharedSettings) -> Option<Durati
         let partitions = state.topics.partitions_with_own_retention();
         partitions.filter(|partition| partition.first < partition.end)
     };
-    let awaits_a_deadline = state.live_start().0 < state.cleaning.last_boundary;
+    let awaits_a_deadline = match state.version() >= Version::THIRD {
+        true => state.deadlines.are_pending() || state.archive.progress().erased_since_ms.is_some(),
+        false => state.live_start().0 < state.cleaning.last_boundary,
+    };
     // A restart of all nodes lengthens a back-off by the time since the last tick.
     let is_busy = clock.has_unmarked(state.version()) || state.subscriptions.has_unsettled();
     let is_needed =
@@ -117,8 +122,19 @@ fn tick_interval(state: &ShardState, settings: &SharedSettings) -> Option<Durati
     }
     let own_ages_ms = with_own_retention().flat_map(|partition| {
         let own = &partition.topic.settings;
-        [own.max_age_ms, own.min_compaction_lag_ms.filter(|&lag_ms| lag_ms > 0)]
+        let last = state.archive.partition(partition.id).compaction.unwrap_or_default();
+        let awaits_compaction = partition.topic.is_compacted()
+            && (partition.end.0 > last.end_offset || last.settled_ms.is_some());
+        let within_ms = awaits_compaction.then(|| compact_within_ms(own, settings.erase_within_ms));
+        [own.max_age_ms, own.min_compaction_lag_ms.filter(|&lag_ms| lag_ms > 0), within_ms]
     });
-    let ages_ms = own_ages_ms.chain([settings.max_age_ms, held_age_ms, idle_age_ms]).flatten();
+    let has_limits =
+        settings.retention() != Limits::default() || with_own_retention().next().is_some();
+    let has_cut_files = state.archive.cut_partitions().next().is_some();
+    let erase_within_ms =
+        (has_limits || has_cut_files || awaits_a_deadline).then_some(settings.erase_within_ms);
+    let ages_ms = own_ages_ms
+        .chain([settings.max_age_ms, held_age_ms, idle_age_ms, erase_within_ms])
+        .flatten();
     Some(ages_ms.map(interval_for).fold(longest, Duration::min))
 }

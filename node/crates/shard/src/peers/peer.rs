@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 use raftlog_client::net::Traffic;
 use raftlog_proto::v1::Disk;
@@ -20,8 +21,8 @@ use crate::peer_api::consensus_client::ConsensusClient;
 use crate::peer_api::discovery_client::DiscoveryClient;
 use crate::peer_api::relay_client::RelayClient;
 use crate::peer_api::{
-    DescribeRequest, Description, Empty, FetchRequest, FetchResponse, Introduction, Marker,
-    ProtocolAddresses, SharedSettings,
+    DescribeRequest, Description, Empty, FetchRequest, FetchResponse, FileRange, Introduction,
+    Marker, NewFile, ProtocolAddresses, SharedSettings,
 };
 use crate::peers::dial::Dialer;
 use crate::peers::header::{ClusterId, PeerHeader, VersionHeader};
@@ -283,6 +284,23 @@ impl Link {
         answer_within(self.timing.disk_call, self.urgent_relay().store_marker(marker))
             .await
             .map(drop)
+    }
+
+    /// Returns once the peer has the file. That may take any time, on a slow link.
+    pub(crate) async fn keep_file(&self, file: NewFile) -> Result<(), Status> {
+        self.urgent_relay().keep_file(file).await.map(drop)
+    }
+
+    /// A late answer is waited for as long as anything keeps arriving.
+    pub(crate) async fn read_file(&self, range: FileRange) -> Result<Bytes, Status> {
+        let received = self.channels.lock().received_in_bulk.clone();
+        let mut relay = self.relay();
+        let answer =
+            received.timeout_unless_flowing(self.timing.disk_call, relay.read_file(range)).await;
+        Ok(answer
+            .unwrap_or_else(|| Err(Status::deadline_exceeded("no answer")))?
+            .into_inner()
+            .content)
     }
 
     pub(crate) fn control(&self) -> ConsensusClient<Addressed> {

@@ -127,8 +127,12 @@ async fn caught_up_from_a_snapshot(dirs: &[DataDir; 2]) -> [Arc<Replica>; 2] {
     for sequence in 0..30 {
         append(&leader, sequence).await;
     }
-    let trim =
-        Trim { through: entry_of(&leader, 19).0, partitions: vec![0], first_offsets: vec![20] };
+    let trim = Trim {
+        through: entry_of(&leader, 19).0,
+        partitions: vec![0],
+        first_offsets: vec![20],
+        last_origin: None,
+    };
     commit(&leader, control_body(control::Kind::Trim(trim))).await;
     let wait = leader.raft.wait(Some(TIMEOUT));
     wait.metrics(|metrics| metrics.purged.is_some(), "a purge").await.unwrap();
@@ -191,8 +195,12 @@ async fn dead_segments_are_purged_though_one_run_of_the_index_reaches_past_them(
     drop(release_writes);
     learner.storage().flush_or_reopen().await.unwrap();
 
-    let trim =
-        Trim { through: entry_of(&leader, 19).0, partitions: vec![0], first_offsets: vec![20] };
+    let trim = Trim {
+        through: entry_of(&leader, 19).0,
+        partitions: vec![0],
+        first_offsets: vec![20],
+        last_origin: None,
+    };
     commit(&leader, control_body(control::Kind::Trim(trim))).await;
     wait.metrics(|metrics| metrics.purged.is_some(), "a purge").await.unwrap();
     assert_eq!(learner.store.index.run_ends(), [LogIndex(last_unwritten)]);

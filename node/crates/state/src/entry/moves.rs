@@ -117,6 +117,29 @@ impl<'a> MovedBatch<'a> {
     }
 }
 
+/// Adds a batch that keeps its offsets to a move, or to a file of the archive. `payload` is what is left of it.
+/// Returns where the copy is in `out`. Its entry is still that of `placement`.
+pub fn put_copy(
+    out: &mut Vec<u8>,
+    partition: PartitionId,
+    Placement { batch, origin, .. }: &Placement,
+    settled_ms: Option<u64>,
+    payload: Payload<'_>,
+) -> Placement {
+    let origin = BatchOrigin {
+        partition: partition.0,
+        first_offset: batch.first.0,
+        offset_count: batch.records,
+        timestamp_ms: batch.timestamp_ms,
+        entry: origin.0,
+        settled_ms,
+    };
+    let position = out.len();
+    put_batch(out, BatchHeader { origin: Some(origin), ..BatchHeader::default() }, payload);
+    let copy = BatchView::at(out, position).expect("the batch has just been written");
+    copy.moved_placement(&origin, batch.entry)
+}
+
 /// Builds a move's body. Its batches must all have headers, or none.
 pub struct MoveWriter(Vec<u8>);
 
@@ -146,24 +169,12 @@ impl MoveWriter {
     pub fn add(
         &mut self,
         partition: PartitionId,
-        Placement { batch, origin, .. }: &Placement,
+        placement: &Placement,
         settled_ms: Option<u64>,
         payload: Payload<'_>,
     ) {
-        let origin = BatchOrigin {
-            partition: partition.0,
-            first_offset: batch.first.0,
-            offset_count: batch.records,
-            timestamp_ms: batch.timestamp_ms,
-            entry: origin.0,
-            settled_ms,
-        };
         self.0[0] = MOVED_BATCHES;
-        put_batch(
-            &mut self.0,
-            BatchHeader { origin: Some(origin), ..BatchHeader::default() },
-            payload,
-        );
+        put_copy(&mut self.0, partition, placement, settled_ms, payload);
     }
 
     /// Adds what is left of a batch, if anything is, with no header.

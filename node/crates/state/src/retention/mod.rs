@@ -2,7 +2,7 @@
 //!
 //! Records go in two steps. First an entry *hides* them: a trim, a truncation, a deletion or an erasure. That
 //! happens at the same entry on every replica, and no reader sees them afterwards. Later the cleaner passes
-//! the entries that hold them (`cleaning.rs`), and each node deletes its own files.
+//! the entries that hold them (`cleaning.rs`), and each node deletes its own files. `deadlines.rs` says by when.
 //!
 //! The leader decides what has expired, by ages from the retention clock (`clock.rs`) and by sizes from its
 //! index. It writes the result into a *trim*, as each partition's new first offset, so the replicas need
@@ -10,6 +10,7 @@
 
 mod cleaning;
 pub(crate) mod clock;
+pub(crate) mod deadlines;
 
 use raftlog_core::{LogIndex, Offset, PartitionId};
 
@@ -31,6 +32,10 @@ impl ShardState {
             if partition.topic.settings.has_own_retention {
                 self.note_hidden(entry);
             }
+            self.trim_archive(entry, PartitionId(id));
+        }
+        if let Some(origin) = trim.last_origin {
+            self.start_deadline(LogIndex(origin));
         }
     }
 }

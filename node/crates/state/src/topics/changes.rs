@@ -39,9 +39,10 @@ impl ShardState {
                 }
                 self.configure(entry, name, Some(&topic), *settings, configs.as_ref())?
             }
-            Some(Kind::Truncate(truncation)) => self.truncate(&topic, truncation)?,
+            Some(Kind::Truncate(truncation)) => self.truncate(entry, &topic, truncation)?,
             Some(Kind::Erase(hash)) => {
-                self.erase(entry, &topic, hash, key_crc32c.map(KeyHash), erased)?
+                self.erase(entry, &topic, hash, key_crc32c.map(KeyHash), erased)?;
+                self.start_deadline(entry);
             }
             Some(Kind::Delete(_)) => self.delete_topic(entry, &topic),
             Some(Kind::Create(_)) | None => {}
@@ -81,15 +82,24 @@ impl ShardState {
         Ok(())
     }
 
-    fn truncate(&mut self, topic: &Topic, truncation: &Truncation) -> Result<(), Refusal> {
+    fn truncate(
+        &mut self,
+        entry: LogIndex,
+        topic: &Topic,
+        truncation: &Truncation,
+    ) -> Result<(), Refusal> {
         let id = topic.partitions.get(truncation.partition as usize);
         let partition = id.and_then(|&id| self.topics.get_mut(id)).ok_or(Refusal::NoSuchTopic)?;
-        let Partition { first, end, .. } = *partition;
+        let Partition { id, first, end, .. } = *partition;
         let offset = Offset(truncation.before);
         if offset > end {
             return Err(Refusal::PastTheEnd { offset, first, end });
         }
         partition.begin_at(offset);
+        if offset > first {
+            self.trim_archive(entry, id);
+            self.start_deadline(entry);
+        }
         Ok(())
     }
 
@@ -99,6 +109,10 @@ impl ShardState {
         self.stop_following(topic.id);
         self.producers.forget_topic(topic);
         self.positions.forget_topic(topic);
-        topic.partitions.iter().for_each(|&id| self.schedule.delete_partition(id));
+        for &id in &topic.partitions {
+            self.schedule.delete_partition(id);
+            self.archive.delete_partition(entry, id);
+        }
+        self.start_deadline(entry);
     }
 }

@@ -11,36 +11,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use raftlog_core::{LogIndex, Offset, PartitionId, Placement, Sorter};
-use raftlog_proto::TOMBSTONE_HEADER;
+use raftlog_state::size::Size;
 use raftlog_state::{Partition, ShardState};
 use twox_hash::XxHash3_128;
 
-use crate::read::locate::{Unreadable, parse_record};
+use crate::Store;
 
+/// So many keys take 16 MiB, and as much again while they are written.
+const KEYS_IN_MEMORY: Size = Size::new("key sort", 512 << 10, 5);
 /// A record's size shares a word with its number.
 const SIZE_BITS: u32 = 24;
 const MAX_SIZE: u64 = (1 << SIZE_BITS) - 1;
-
-/// What compaction needs to know of a record.
-pub struct Keyed<'a> {
-    pub key: &'a [u8],
-    pub is_tombstone: bool,
-}
-
-impl<'a> Keyed<'a> {
-    pub fn of(
-        state: &ShardState,
-        placement: &Placement,
-        record: &'a [u8],
-    ) -> Result<Self, Unreadable> {
-        let mut has_header = false;
-        let on_header = |name: &str, _: &[u8]| has_header |= name == TOMBSTONE_HEADER;
-        let key = parse_record(placement.batch.entry, record, on_header)?.key;
-        let is_tombstone =
-            has_header && !key.is_empty() && state.has_system_headers(placement.origin);
-        Ok(Self { key, is_tombstone })
-    }
-}
 
 pub fn have_tombstones_expired(
     partition: &Partition,
@@ -49,6 +30,18 @@ pub fn have_tombstones_expired(
 ) -> bool {
     let times = settled_ms.zip(partition.topic.settings.keep_tombstones_ms);
     times.is_some_and(|(settled_ms, keep_ms)| settled_ms.saturating_add(keep_ms) <= clock_ms)
+}
+
+/// The last entry whose records compaction may remove, by the topic's minimum lag.
+pub fn last_old_enough(
+    state: &ShardState,
+    partition: &Partition,
+    clock_ms: u64,
+) -> Option<LogIndex> {
+    match partition.topic.settings.min_compaction_lag_ms {
+        None | Some(0) => Some(LogIndex(u64::MAX)),
+        Some(lag_ms) => state.retention.last_entry_at(clock_ms.checked_sub(lag_ms)?),
+    }
 }
 
 #[derive(Default)]
@@ -71,7 +64,7 @@ impl Bits {
 pub struct SupersededRecords {
     /// Every record of these partitions has a number, whether or not it lives.
     pub partitions: BTreeSet<PartitionId>,
-    /// For each partition with a minimum lag: the last entry that was old enough when the survey began.
+    /// For each partition: the last entry that was old enough when the survey began.
     old_enough: BTreeMap<PartitionId, Option<LogIndex>>,
     numbers: Bits,
     outlived: Bits,
@@ -81,11 +74,8 @@ impl SupersededRecords {
     pub fn for_partitions_of(state: &ShardState, clock_ms: u64) -> Self {
         let compacted =
             || state.topics.partitions().filter(|partition| partition.topic.is_compacted());
-        let old_enough = compacted().filter_map(|partition| {
-            let lag_ms = partition.topic.settings.min_compaction_lag_ms.filter(|&ms| ms > 0)?;
-            let by_ms = clock_ms.checked_sub(lag_ms);
-            Some((partition.id, by_ms.and_then(|by_ms| state.retention.last_entry_at(by_ms))))
-        });
+        let old_enough = compacted()
+            .map(|partition| (partition.id, last_old_enough(state, partition, clock_ms)));
         let partitions = compacted().map(|partition| partition.id).collect();
         Self { partitions, old_enough: old_enough.collect(), ..Self::default() }
     }
@@ -121,6 +111,10 @@ impl Item {
         self.0[..2] == other.0[..2]
     }
 
+    fn offset(&self) -> Offset {
+        Offset(self.0[2])
+    }
+
     fn number(&self) -> u64 {
         self.0[3] >> SIZE_BITS
     }
@@ -133,10 +127,42 @@ impl Item {
 pub struct KeySort {
     pub sorter: Sorter,
     /// Random and never stored, so nobody can make two keys collide, or tell a key from the files.
-    pub seed: u64,
+    seed: u64,
 }
 
 impl KeySort {
+    /// Hold the store's `sorting` for as long as it lives.
+    pub fn new(store: &Store) -> Self {
+        Self { sorter: store.index.sorter(KEYS_IN_MEMORY.get()), seed: store.storage.env.random() }
+    }
+
+    /// For [`Self::find_superseded_offsets`], which needs no number and no size.
+    pub fn add_offset(
+        &mut self,
+        partition: PartitionId,
+        key: &[u8],
+        offset: Offset,
+    ) -> raftlog_core::Result<()> {
+        self.add(partition, key, offset, 0, 0)
+    }
+
+    /// Shows the offset of each superseded record to `on_superseded`.
+    pub fn find_superseded_offsets(
+        &mut self,
+        mut on_superseded: impl FnMut(Offset),
+    ) -> raftlog_core::Result<()> {
+        self.merge(|older, _| older.into_iter().for_each(|older| on_superseded(older.offset())))
+    }
+
+    /// Shows each record in order, after the one before it if that has the same key.
+    fn merge(&mut self, mut visit: impl FnMut(Option<Item>, Item)) -> raftlog_core::Result<()> {
+        let mut previous: Option<Item> = None;
+        self.sorter.merge(|words| {
+            let item = Item(words);
+            visit(previous.replace(item).filter(|older| older.has_key_of(&item)), item);
+        })
+    }
+
     pub fn add(
         &mut self,
         partition: PartitionId,
@@ -155,12 +181,10 @@ impl KeySort {
         superseded: &mut SupersededRecords,
         mut on_superseded: impl FnMut(u64, u64),
     ) -> raftlog_core::Result<()> {
-        let mut previous: Option<Item> = None;
         // Of the present key's older records, the number of the one that lies latest in the log.
         let mut last_older = None;
-        self.sorter.merge(|words| {
-            let item = Item(words);
-            let Some(older) = previous.replace(item).filter(|older| older.has_key_of(&item)) else {
+        self.merge(|older, item| {
+            let Some(older) = older else {
                 last_older = None;
                 return;
             };

@@ -2,10 +2,12 @@
 //!
 //! All partitions share one log, and only the start of that log can be deleted. A record *lives* until
 //! it is trimmed, erased, or superseded by a later record of its key, and one that lives would keep all
-//! the log after it. So the cleaner appends what lives in the oldest entries again, in an entry called
-//! a *move*. The records keep their offsets, and only the index changes.
+//! the log after it. So the cleaner has what lives in the oldest entries taken to the [archive](crate::archive), and
+//! then passes those entries with a *move*, which is empty.
 //!
-//! Copying costs as much as appending. The rule is therefore to copy only where that frees at least as
+//! The rest of this page is about a disk with no room for a file, and a cluster that is not at version 3 yet.
+//! There the move itself holds what lives. The records keep their offsets, and only the index changes.
+//! Such copying costs as much as appending, and comes again with the next pass. The rule is therefore to copy only where that frees at least as
 //! much, and to go as far as frees the most beyond what is copied.
 //!
 //! # Example
@@ -49,21 +51,25 @@ mod survey;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use compaction::{KeySort, have_tombstones_expired, last_old_enough};
 pub use pass::{Pass, Step, usual_move_bytes};
-use raftlog_core::{LogIndex, PartitionId, Placement};
+use raftlog_core::{Batch, LogIndex, PartitionId, Placement};
 use raftlog_state::{Partition, ShardState};
+use std::collections::BTreeMap;
+use std::ops::Range;
 pub use survey::{Survey, SurveyError};
 
 use crate::Store;
-use crate::read::locate::Unreadable;
+use crate::unreadable::Unreadable;
 
-/// The partition of a batch, unless all of the batch has been trimmed or deleted.
+/// The partition of a batch, unless all of the batch has been trimmed, deleted or archived.
 fn live_partition<'a>(
     state: &'a ShardState,
     id: PartitionId,
     placement: &Placement,
 ) -> Option<&'a Partition> {
-    state.topics.get(id).filter(|partition| placement.batch.end() > partition.first)
+    let partition = state.topics.get(id)?;
+    (placement.batch.end() > partition.first.max(state.archive.end_of(id))).then_some(partition)
 }
 
 /// The entry after the last that has been applied.
@@ -88,4 +94,25 @@ pub fn first_live_entry(store: &Store) -> Result<LogIndex, Unreadable> {
         next = run_end;
     }
     Ok(next)
+}
+
+/// Each partition's last batch that lives in these entries.
+pub fn last_live_batches(
+    store: &Store,
+    mut entries: Range<LogIndex>,
+) -> Result<BTreeMap<PartitionId, Batch>, Unreadable> {
+    let state = store.state().clone();
+    let mut last = BTreeMap::<_, Batch>::new();
+    while !entries.is_empty() {
+        let (placements, run_end) =
+            store.index.placements(entries.clone()).map_err(Unreadable::Index)?;
+        for (id, placement @ Placement { batch, .. }) in placements {
+            let is_later = last.get(&id).is_none_or(|known| known.first < batch.first);
+            if is_later && live_partition(&state, id, &placement).is_some() {
+                last.insert(id, batch);
+            }
+        }
+        entries.start = run_end;
+    }
+    Ok(last)
 }

@@ -5,18 +5,19 @@ use std::collections::{BTreeSet, VecDeque};
 use bytes::Bytes;
 use raftlog_core::{LogIndex, PartitionId, Placement};
 use raftlog_state::delays::Due;
-use raftlog_state::entry::batch::Payload;
 use raftlog_state::entry::moves::MoveWriter;
 use raftlog_state::size::Size;
 use raftlog_state::version::Version;
 use raftlog_state::{Partition, ShardState};
 
 use crate::Store;
-use crate::cleaner::compaction::{Keyed, SupersededRecords, have_tombstones_expired};
+use crate::cleaner::compaction::{SupersededRecords, have_tombstones_expired};
 use crate::cleaner::live_partition;
 use crate::cleaner::survey::Survey;
 use crate::read::batch::BatchReader;
-use crate::read::locate::{Unreadable, is_erased, malformed_record};
+use crate::read::keyed::Keyed;
+use crate::read::locate::is_erased;
+use crate::unreadable::Unreadable;
 
 /// Appends wait behind a move.
 const MOVE_BYTES: Size = Size::new("move", 1 << 20, 300);
@@ -33,6 +34,8 @@ pub struct Pass {
     /// Where the next move begins.
     pub next: LogIndex,
     pub end: LogIndex,
+    /// All that lives before `end` has been archived, so the moves will be empty.
+    pub is_archived: bool,
     superseded: SupersededRecords,
     /// The partitions whose records the pass has copied while their compaction was off. What the survey
     /// found no longer holds for them, since a superseded record may now lie after its tombstone.
@@ -68,6 +71,7 @@ impl Pass {
         Self {
             next: start,
             end,
+            is_archived: false,
             superseded,
             outdated: BTreeSet::new(),
             queue: VecDeque::new(),
@@ -205,7 +209,8 @@ impl MoveBuilder<'_> {
         let have_expired = have_tombstones_expired(partition, stored.settled_ms, self.clock_ms);
         let mut kept = Vec::new();
         let mut has_tombstone = false;
-        let mut is_outlived = false;
+        // A move cannot tell what the partition's files hold.
+        let mut is_outlived = self.state.archive.files_of(partition.id).next().is_some();
         for (nth, (offset, record)) in (0..).zip(open.records()) {
             let mut lives = offset >= partition.first && !is_erased(&erased, placement, record)?;
             if lives && let Some((superseded, first_number)) = superseded {
@@ -225,14 +230,7 @@ impl MoveBuilder<'_> {
             self.writer.add_bare(partition.id, placement, settled_ms, &kept);
             return Ok(());
         }
-        let has_system_headers = self.state.has_system_headers(placement.origin);
-        let payload = match stored.to_payload() {
-            Some(payload) if kept.len() == placement.records_left as usize => Ok(payload),
-            Some(payload) => payload.retaining(first, &kept, has_system_headers),
-            None => Payload::of_records(first, &kept, has_system_headers),
-        };
-        let payload =
-            payload.map_err(|problem| malformed_record(placement.batch.entry, &problem))?;
+        let payload = stored.retaining(self.state, placement, &kept)?;
         self.writer.add(partition.id, placement, settled_ms, payload);
         Ok(())
     }

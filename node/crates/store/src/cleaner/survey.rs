@@ -1,17 +1,21 @@
 //! How much of each section of the log still lives, and how far it pays to clean.
 
+use std::collections::BTreeSet;
+
 use raftlog_core::{Error, LogIndex, Placement};
-use raftlog_state::size::Size;
 use raftlog_state::{Partition, ShardState};
 
 use crate::Store;
-use crate::cleaner::compaction::{KeySort, Keyed, SupersededRecords, have_tombstones_expired};
+use crate::cleaner::compaction::{KeySort, SupersededRecords, have_tombstones_expired};
 use crate::cleaner::{applied_end, live_partition};
 use crate::read::batch::{BatchReader, bytes_of};
-use crate::read::locate::Unreadable;
+use crate::read::keyed::Keyed;
+use crate::unreadable::Unreadable;
 
-/// So many keys take 16 MiB, and as much again while they are written.
-const KEYS_IN_MEMORY: Size = Size::new("key sort", 512 << 10, 5);
+/// With files, hidden records may take this share of what lives. On a disk that is short, all that is dead may take
+/// the second.
+const HIDDEN_SHARE: u64 = 6;
+const SHORT_SHARE: u64 = 16;
 
 pub struct Survey {
     pub start: LogIndex,
@@ -26,6 +30,10 @@ struct Section {
     end: LogIndex,
     bytes: u64,
     live_bytes: u64,
+    /// What the records take that have been hidden or archived.
+    hidden_bytes: u64,
+    /// How many partitions have a live record here, or in a section before.
+    partitions: usize,
     /// The number of the first compacted record after the section.
     numbers_end: u64,
 }
@@ -121,6 +129,54 @@ impl Survey {
         best.map(|(_, end)| end)
     }
 
+    /// As [`Self::best_end`], where what lives goes to the archive. A record is copied there only once, so it pays to
+    /// copy much more. But each partition's file counts as `bytes_per_file`.
+    pub fn best_end_for_archive(
+        &self,
+        limit: LogIndex,
+        min_bytes: u64,
+        bytes_per_file: u64,
+        is_short: bool,
+    ) -> Option<LogIndex> {
+        let (mut live, mut dead, mut hidden) = (0, 0, 0);
+        let mut best = None;
+        for section in self.sections.iter().take_while(|section| section.end <= limit) {
+            live += section.live_bytes;
+            dead += section.dead_bytes();
+            hidden += section.hidden_bytes;
+            let gain = match is_short {
+                true => dead.checked_sub(live / SHORT_SHARE),
+                false => dead.checked_sub(live).max(hidden.checked_sub(live / HIDDEN_SHARE)),
+            };
+            if dead >= min_bytes + section.partitions as u64 * bytes_per_file {
+                best = best.max(gain.map(|gain| (gain, section.end)));
+            }
+        }
+        best.map(|(_, end)| end)
+    }
+
+    /// The ends that divide the log before `end` into parts with about so many live bytes. `bytes` is given how many
+    /// partitions have records up to there.
+    pub fn windows(&self, end: LogIndex, bytes: impl Fn(usize) -> u64) -> Vec<LogIndex> {
+        let mut live = 0;
+        let mut ends = Vec::new();
+        for pair in self.sections.windows(2).take_while(|pair| pair[0].end < end) {
+            live += pair[0].live_bytes;
+            if live + pair[1].live_bytes > bytes(pair[1].partitions) {
+                ends.push(pair[0].end);
+                live = 0;
+            }
+        }
+        ends.push(end);
+        ends
+    }
+
+    /// The end of the first few sections, but not of the last, which is still growing.
+    pub fn end_of_oldest(&self, count: usize) -> Option<LogIndex> {
+        let (_growing, others) = self.sections.split_last()?;
+        others.iter().take(count).next_back().map(|section| section.end)
+    }
+
     /// How many more bytes could die before the log is twice what lives.
     pub fn slack_bytes(&self) -> u64 {
         let all_bytes = self.sections.iter().map(|section| section.bytes).sum();
@@ -132,8 +188,7 @@ impl<'a> Surveyor<'a> {
     /// Also returns the entry that the survey is to end before.
     fn new(store: &'a Store) -> (Self, LogIndex) {
         let end = applied_end(store);
-        let sorter = store.index.sorter(KEYS_IN_MEMORY.get());
-        let keys = KeySort { sorter, seed: store.storage.env.random() };
+        let keys = KeySort::new(store);
         let clock_ms = store.clock_ms();
         let state = store.state().clone();
         (Self { store, state, clock_ms, keys, reader: BatchReader::default() }, end)
@@ -149,16 +204,19 @@ impl<'a> Surveyor<'a> {
         let mut sections = Vec::new();
         let mut next = start;
         let mut number = 0;
+        let mut partitions = BTreeSet::new();
         while next < end {
             store.log().check().map_err(|_| Unreadable::NotHere)?;
             let (placements, end) = store.index.placements(next..end).map_err(Unreadable::Index)?;
             let mut live_bytes = 0;
+            let mut hidden_bytes = 0;
             while let Some(held) = pending.next_if(|held| held.entry < end) {
                 live_bytes += held.weight();
             }
             for (id, placement) in &placements {
                 let is_compacted = superseded.partitions.contains(id);
                 if let Some(partition) = live_partition(&state, *id, placement) {
+                    partitions.insert(*id);
                     let bytes = bytes_of(store, &log, partition, placement)?;
                     live_bytes += if is_compacted {
                         let is_too_young = superseded.is_too_young(*id, placement);
@@ -166,11 +224,23 @@ impl<'a> Surveyor<'a> {
                     } else {
                         bytes
                     };
+                } else {
+                    hidden_bytes += match placement.bytes {
+                        0 => log.frame_bytes(placement.batch.entry).map_err(Unreadable::Index)?,
+                        bytes => bytes.into(),
+                    };
                 }
                 number += if is_compacted { placement.records_left.into() } else { 0 };
             }
             let bytes = bytes_from(next)?.saturating_sub(bytes_from(end)?);
-            sections.push(Section { end, bytes, live_bytes, numbers_end: number });
+            sections.push(Section {
+                end,
+                bytes,
+                live_bytes,
+                hidden_bytes,
+                partitions: partitions.len(),
+                numbers_end: number,
+            });
             next = end;
         }
         Ok(Survey { start, sections, superseded })
@@ -217,6 +287,8 @@ mod tests {
     /// Sections of 100 bytes, of which so many live.
     fn best_end(live: &[u64], limit: u64) -> Option<u64> {
         let section = |(end, &live_bytes)| Section {
+            hidden_bytes: 0,
+            partitions: 1,
             end: LogIndex(end),
             bytes: 100,
             live_bytes,

@@ -27,7 +27,8 @@ async fn example() -> TestStore {
         keep_tombstones_ms: Some(1000),
         ..TopicSettings::default()
     };
-    let trim = Trim { through: 0, partitions: vec![CLICKS.0], first_offsets: vec![2] };
+    let trim =
+        Trim { through: 0, partitions: vec![CLICKS.0], first_offsets: vec![2], last_origin: None };
     let mut log = TestStore::beginning_at(LogIndex(6)).await;
     log.log([
         upgrade(),

@@ -12,7 +12,8 @@ use crate::expiry::tally::record_sizes;
 use crate::expiry::{View, has_records};
 use crate::read::batch::bytes_of;
 use crate::read::candidates::Candidates;
-use crate::read::locate::{Unreadable, is_erased};
+use crate::read::locate::is_erased;
+use crate::unreadable::Unreadable;
 
 /// An erasure must not wait long. So no more than this is read, and taken as a sample of the rest.
 const MAX_READ_BYTES: u64 = 256 << 20;
@@ -51,7 +52,8 @@ fn bytes_of_key(
     let mut ranges = BytesByRange::of(partition, RANGES);
     let mut read_bytes = 0;
     let mut read_end = partition.first;
-    let candidates = Candidates::of(view.store, partition.id, &[KeyHash::of(key)].into())?;
+    let candidates =
+        Candidates::of(view.store, partition.id, &[KeyHash::of(key)].into(), |_| true)?;
     while read_bytes < max_read_bytes
         && let Some(from) = candidates.next_from(read_end).filter(|&from| from < partition.end)
         && let Some(placement) = &view.store.locate_one(partition.id, from)?.flatten()

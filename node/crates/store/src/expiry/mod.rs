@@ -24,13 +24,15 @@ pub use due_trim::DueTrim;
 pub use erased::measure_erasure;
 use raftlog_core::{LogIndex, LogView, Offset, PartitionId, Placement};
 use raftlog_runtime::config::Retention;
-use raftlog_state::stored::Trim;
+use raftlog_state::stored::{ArchiveFile, Trim};
+use raftlog_state::version::Version;
 use raftlog_state::{Partition, ShardState};
 use superseded::SupersededBytes;
 use tally::{Tally, retained_bytes};
 
 use crate::Store;
-use crate::read::locate::{BATCHES_PER_LOOKUP, Unreadable};
+use crate::read::locate::BATCHES_PER_LOOKUP;
+use crate::unreadable::Unreadable;
 
 /// What the leader remembers between two checks, so that each costs only what has changed.
 #[derive(Default)]
@@ -52,6 +54,38 @@ struct View<'a> {
     erased_bytes: BTreeMap<PartitionId, u64>,
 }
 
+impl View<'_> {
+    /// It changes whenever a move or a new file may have left records of the partition out.
+    fn last_rewrite_of(&self, partition: &Partition) -> u64 {
+        self.state.cleaning.moves_end.max(self.state.archive.partition(partition.id).replaced_at)
+    }
+
+    /// No record below the offset got its offset after this entry.
+    fn last_origin_below(
+        &self,
+        partition: &Partition,
+        offset: Offset,
+    ) -> Result<LogIndex, Unreadable> {
+        let last = Offset(offset.0 - 1);
+        if let Some(file) = self.state.archive.files_from(partition.id, last).next() {
+            return Ok(LogIndex(file.last_origin));
+        }
+        let found = self.store.locate_one(partition.id, last)?.flatten();
+        Ok(found
+            .map(|placement| placement.origin)
+            .or(self.state.retention.newest())
+            .unwrap_or(LogIndex(0)))
+    }
+}
+
+/// A file that cannot be read now holds back only the limit that needs it. The archive reports the trouble.
+fn unless_in_the_archive<T>(found: Result<T, Unreadable>) -> Result<Option<T>, Unreadable> {
+    match found {
+        Err(unreadable) if unreadable.is_in_the_archive() => Ok(None),
+        found => found.map(Some),
+    }
+}
+
 impl Expiry {
     /// The trim that is due, if any is. Blocks.
     pub fn due_trim(
@@ -68,8 +102,8 @@ impl Expiry {
 
         let aged = |age_ms: u64| state.retention.last_entry_at(clock_ms.checked_sub(age_ms)?);
         let by_age = limits.max_age.and_then(|age| aged(age.as_millis() as u64)).min(applied);
-        let by_size = limits.max_bytes.map(|limit| self.last_beyond(&view, limit)).transpose()?;
-        let by_size = by_size.flatten().min(applied);
+        let by_size = limits.max_bytes.map_or(Ok(None), |limit| self.last_beyond(&view, limit));
+        let by_size = unless_in_the_archive(by_size)?.flatten().min(applied);
         let through = by_age.max(by_size);
         let trimmed = state.retention.trimmed();
 
@@ -87,9 +121,15 @@ impl Expiry {
                 continue;
             }
             let known = self.0.entry(partition.id).or_default();
-            let first = known.first_after(store, partition, horizon)?;
-            let first = first.max(known.first_within_own_size(&view, partition)?);
-            if first > partition.first {
+            let by_horizon = unless_in_the_archive(known.first_after(store, partition, horizon))?;
+            let by_own_size = unless_in_the_archive(known.first_within_own_size(&view, partition))?;
+            if let Some(first) =
+                by_horizon.max(by_own_size).filter(|&first| first > partition.first)
+            {
+                if state.version() >= Version::THIRD {
+                    trim.last_origin =
+                        trim.last_origin.max(Some(view.last_origin_below(partition, first)?.0));
+                }
                 trim.partitions.push(partition.id.0);
                 trim.first_offsets.push(first.0);
             }
@@ -211,7 +251,11 @@ impl PartitionExpiry {
             return Ok(first);
         }
         let mut oldest = None;
-        store.walk(partition.id, first, |placement| {
+        let is_of_one_side = |file: &ArchiveFile| {
+            Some(LogIndex(file.last_origin)) <= horizon
+                || Some(LogIndex(file.first_origin)) > horizon
+        };
+        let walked = store.walk_by_files(partition.id, first, is_of_one_side, |placement| {
             // The trim may fail, so the batches that it covers are not passed over next time.
             oldest.get_or_insert(placement.origin);
             let has_expired = Some(placement.origin) <= horizon;
@@ -219,7 +263,9 @@ impl PartitionExpiry {
                 first = placement.batch.end();
             }
             Ok(has_expired)
-        })?;
+        });
+        // The files that have expired whole go even if the next cannot be read.
+        unless_in_the_archive(walked)?;
         self.oldest = oldest;
         Ok(first)
     }

@@ -11,7 +11,8 @@ use twox_hash::XxHash3_64;
 use crate::expiry::View;
 use crate::expiry::ranges::BytesByRange;
 use crate::expiry::tally::{Tally, record_sizes};
-use crate::read::locate::{Unreadable, is_erased, parse_record};
+use crate::read::locate::{is_erased, parse_record};
+use crate::unreadable::Unreadable;
 
 const RANGES: usize = 256;
 /// With more keys a count starts afresh, and misses only the records whose successors come much later.
@@ -33,8 +34,8 @@ pub(super) struct SupersededBytes {
 struct CountedAt {
     /// The partition's end.
     end: Offset,
-    /// The entry after the cleaner's last move.
-    moves_end: u64,
+    /// See [`View::last_rewrite_of`].
+    last_rewrite: u64,
     clock_ms: u64,
 }
 
@@ -59,18 +60,18 @@ impl SupersededBytes {
         partition: &Partition,
         tally: &Tally,
     ) -> Result<(), Unreadable> {
-        let moves_end = view.state.cleaning.moves_end;
+        let last_rewrite = view.last_rewrite_of(partition);
         let clock_ms = view.store.clock_ms();
         let is_due = self.counted_at.is_none_or(|counted| {
             let is_worth_it = tally.bytes() <= SMALL_BYTES.get() as u64
                 || self.uncounted_bytes(tally) >= tally.bytes() / GROWTH_SHARE
                 || clock_ms >= counted.clock_ms + RECOUNT_AFTER_MS;
-            let has_changed = counted.end != partition.end || counted.moves_end != moves_end;
+            let has_changed = counted.end != partition.end || counted.last_rewrite != last_rewrite;
             has_changed && is_worth_it
         });
         if is_due && partition.topic.is_compacted() {
             self.ranges = count(view, partition)?;
-            self.counted_at = Some(CountedAt { end: partition.end, moves_end, clock_ms });
+            self.counted_at = Some(CountedAt { end: partition.end, last_rewrite, clock_ms });
         }
         Ok(())
     }

@@ -1,7 +1,8 @@
 //! What one partition's retained records take, kept up from one check to the next.
 //!
 //! The count is kept in *pieces* of consecutive batches. An append adds to the last piece, and a trim
-//! drops the first ones, so only a piece that a trim has cut in two is counted again.
+//! drops the first ones, so only a piece that a trim has cut in two is counted again. A file of the
+//! archive counts as one batch, and is looked into only when it is cut.
 
 use std::collections::VecDeque;
 
@@ -11,7 +12,7 @@ use raftlog_state::size::Size;
 
 use crate::expiry::View;
 use crate::read::batch::{BatchReader, StoredBatch, bytes_of, counted_bytes_of};
-use crate::read::locate::Unreadable;
+use crate::unreadable::Unreadable;
 
 /// A piece takes at most one part in so many of the limit, unless it is a single batch.
 const PIECES: u64 = 64;
@@ -25,9 +26,8 @@ pub(super) struct Tally {
     bytes: u64,
     /// The offset up to which the batches have been counted.
     end: Offset,
-    /// The entry after the cleaner's last move, when the count began. A later move may have left
-    /// some of the records out.
-    moves_end: u64,
+    /// [`View::last_rewrite_of`] when the count began. A later one may have left some of the records out.
+    last_rewrite: u64,
     /// See [`has_own_limit`].
     is_for_own_limit: bool,
     /// The last answer of [`Self::first_keeping`], with the end, the bytes and the room that it was for.
@@ -109,7 +109,7 @@ impl Tally {
 
     /// Forgets the count if the cleaner may have removed some of the records since.
     pub fn reset_if_outdated(&mut self, view: &View<'_>, partition: &Partition) {
-        if partition.has_gaps && self.moves_end != view.state.cleaning.moves_end {
+        if partition.has_gaps && self.last_rewrite != view.last_rewrite_of(partition) {
             *self = Self::default();
         }
     }
@@ -139,7 +139,7 @@ impl Tally {
                 cut.bytes = bytes;
             }
             Some(_) => {}
-            None => self.moves_end = view.state.cleaning.moves_end,
+            None => self.last_rewrite = view.last_rewrite_of(partition),
         }
         self.count_on(view, partition, limit)
     }
@@ -154,34 +154,39 @@ impl Tally {
         if self.end >= partition.end {
             return Ok(());
         }
-        let counted = view.store.walk(partition.id, self.end, |placement| {
-            let batch = placement.batch;
-            if batch.first >= partition.end {
-                return Ok(false);
-            }
-            let bytes = retained_bytes(view, partition, placement)?;
-            // The view of the log does not hold this batch yet.
-            if bytes == 0 && batch.first >= partition.first {
-                return Ok(false);
-            }
-            let has_room = |last: &&mut Piece| {
-                last.bytes + bytes <= limit / PIECES && last.batches < BATCHES_PER_PIECE.get()
-            };
-            match self.pieces.back_mut().filter(has_room) {
-                Some(last) => {
-                    last.end = batch.end();
-                    last.batches += 1;
-                    last.bytes += bytes;
+        let counted = view.store.walk_by_files(
+            partition.id,
+            self.end,
+            |_| true,
+            |placement| {
+                let batch = placement.batch;
+                if batch.first >= partition.end {
+                    return Ok(false);
                 }
-                None => {
-                    let first = batch.first.max(partition.first);
-                    self.pieces.push_back(Piece { first, end: batch.end(), batches: 1, bytes });
+                let bytes = retained_bytes(view, partition, placement)?;
+                // The view of the log does not hold this batch yet.
+                if bytes == 0 && batch.first >= partition.first {
+                    return Ok(false);
                 }
-            }
-            self.end = batch.end();
-            self.bytes += bytes;
-            Ok(true)
-        });
+                let has_room = |last: &&mut Piece| {
+                    last.bytes + bytes <= limit / PIECES && last.batches < BATCHES_PER_PIECE.get()
+                };
+                match self.pieces.back_mut().filter(has_room) {
+                    Some(last) => {
+                        last.end = batch.end();
+                        last.batches += 1;
+                        last.bytes += bytes;
+                    }
+                    None => {
+                        let first = batch.first.max(partition.first);
+                        self.pieces.push_back(Piece { first, end: batch.end(), batches: 1, bytes });
+                    }
+                }
+                self.end = batch.end();
+                self.bytes += bytes;
+                Ok(true)
+            },
+        );
         counted.map(drop)
     }
 

@@ -14,8 +14,9 @@ use raftlog_state::subscriptions::Subscription;
 
 use crate::Store;
 use crate::queue::records::{Found, RecordReader, SCAN_BYTES, is_redrive};
-use crate::read::locate::{Unreadable, malformed_record};
+use crate::read::locate::malformed_record;
 use crate::read::page::StoredRecord;
+use crate::unreadable::Unreadable;
 
 const HEADERS: [&str; 6] = [TOPIC, PARTITION, OFFSET, SUBSCRIPTION, ATTEMPTS, REASON];
 const MAX_RECORDS: usize = 1000;

@@ -7,7 +7,7 @@ use crate::Store;
 use crate::queue::dead_letters::restore_original;
 use crate::queue::records::RecordReader;
 use crate::queue::workers::Assigned;
-use crate::read::locate::Unreadable;
+use crate::unreadable::Unreadable;
 
 /// The records of those leases that are live, as they were assigned.
 pub fn leased(store: &Store, leases: &[Lease]) -> Result<Vec<(Lease, Assigned)>, Unreadable> {

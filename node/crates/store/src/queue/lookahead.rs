@@ -18,7 +18,7 @@ use raftlog_state::stored::SubscriptionSettings;
 use raftlog_state::subscriptions::{Blocked, OrderKey, Subscription};
 
 use crate::queue::records::{Interest, RecordReader, SCAN_BYTES, is_redrive};
-use crate::read::locate::Unreadable;
+use crate::unreadable::Unreadable;
 
 const OFFSETS_PER_KEY: Size = Size::new("look-ahead", 8, 1);
 /// Going through one blocked key takes about as long as reading so many bytes.

@@ -12,8 +12,9 @@ use twox_hash::XxHash3_64;
 
 use crate::Store;
 use crate::read::batch::BatchReader;
-use crate::read::locate::{Unreadable, is_erased, parse_record};
+use crate::read::locate::{is_erased, parse_record};
 use crate::read::page::StoredRecord;
+use crate::unreadable::Unreadable;
 
 /// Each part of a choice stops once it has read so much.
 pub(super) const SCAN_BYTES: Size = Size::new("scan of a choice", 8 << 20, 600);

@@ -5,7 +5,7 @@ use raftlog_state::stored::{RemovedRecords, removed_records};
 
 use crate::Store;
 use crate::queue::records::RecordReader;
-use crate::read::locate::Unreadable;
+use crate::unreadable::Unreadable;
 
 /// What one entry names, which bounds the time to apply it.
 const MAX_RECORDS: Size = Size::new("removed records", 10_000, 2);

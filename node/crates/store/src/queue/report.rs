@@ -12,7 +12,8 @@ use raftlog_state::{Partition, ShardState};
 use crate::Store;
 use crate::queue::dead_letters::restore_original;
 use crate::queue::records::{Interest, RecordReader, is_redrive};
-use crate::read::locate::Unreadable;
+use crate::read::seek::timestamp_near;
+use crate::unreadable::Unreadable;
 
 const MAX_STUCK_KEYS: usize = 10;
 
@@ -124,8 +125,7 @@ pub fn oldest_timestamp_ms(
     for (partition, end) in state.cursors_of(subscription) {
         let position = position_in(&positions, partition);
         if position < end {
-            let found = store.locate_one(partition.id, position)?.flatten();
-            timestamps.extend(found.map(|placement| placement.batch.timestamp_ms));
+            timestamps.extend(timestamp_near(store, partition.id, position)?);
         }
     }
     Ok(timestamps.into_iter().min())

@@ -1,4 +1,4 @@
-//! Reads one batch out of the log, and opens it.
+//! Reads one batch out of the log or the archive, and opens it.
 //!
 //! A batch with a header is read by itself, however wide its entry is. Much can be done with it unopened: a Kafka
 //! consumer gets it as it is, the cleaner copies it, and its header says whether an erasure may touch it. *Opening*
@@ -21,7 +21,13 @@ use raftlog_state::erasures::Erased;
 use raftlog_state::stored::PayloadSummary;
 
 use crate::Store;
-use crate::read::locate::{Unreadable, malformed_record};
+use crate::files::read::Window;
+use crate::read::locate::{BATCHES_PER_LOOKUP, malformed_record};
+use crate::unreadable::Unreadable;
+use raftlog_state::ShardState;
+use raftlog_state::stored::FileId;
+use std::num::NonZeroU64;
+use std::ops::Range;
 
 /// What an entry takes in its segment before its first batch, and what a batch's checksum takes.
 const FRAME_BYTES: u64 = 48 + PREFIX_BYTES as u64;
@@ -32,6 +38,8 @@ pub(crate) struct StoredBatch {
     entry: LogIndex,
     /// `None` unless the payload is just as it lies at this position of the entry.
     position: Option<u32>,
+    /// The position is in this file of the archive instead.
+    file: Option<NonZeroU64>,
     first: Offset,
     /// `None` for a batch with no header.
     pub summary: Option<PayloadSummary>,
@@ -52,19 +60,29 @@ pub(crate) struct OpenBatch<'a> {
 #[derive(Default)]
 pub(crate) struct BatchReader {
     last_entry: Option<(LogIndex, Bytes)>,
-    /// How much it has read from the log.
+    window: Window,
+    /// How much it has read.
     pub read_bytes: usize,
 }
 
 impl BatchReader {
-    /// `None` if the cleaner has passed the batch's entry, and that has been purged. Blocks.
+    /// `None` if the batch's entry has been purged, or its file replaced. Blocks.
     pub fn read(
         &mut self,
         store: &Store,
         partition: &Partition,
         placement: &Placement,
     ) -> Result<Option<StoredBatch>, Unreadable> {
-        let Placement { batch, position, bytes, checksum, .. } = *placement;
+        let Placement { batch, position, bytes, checksum, file, .. } = *placement;
+        if let Some(random) = file {
+            let id = FileId { built_at: batch.entry.0, random: random.get() };
+            let Some(encoded) = store.read_in_file(id, placement, &mut self.window)? else {
+                return Ok(None);
+            };
+            self.read_bytes += encoded.len();
+            let stored = StoredBatch::with_header(&encoded, batch.entry, position, batch.first)?;
+            return Ok(Some(StoredBatch { file, ..stored }));
+        }
         match checksum {
             Some(checksum) => self.read_extent(
                 store,
@@ -138,6 +156,44 @@ impl BatchReader {
     }
 }
 
+impl Store {
+    /// Reads each batch that has any of the offsets, in order, until `visit` returns false. It goes on after
+    /// whatever is trimmed meanwhile. Blocks.
+    pub(crate) fn read_each(
+        &self,
+        partition: &Partition,
+        mut offsets: Range<Offset>,
+        mut visit: impl FnMut(&Placement, StoredBatch) -> Result<bool, Unreadable>,
+    ) -> Result<(), Unreadable> {
+        let mut reader = BatchReader::default();
+        while !offsets.is_empty() {
+            self.log().check().map_err(|_| Unreadable::NotHere)?;
+            let Some(first) = self.state().topics.get(partition.id).map(|now| now.first) else {
+                break;
+            };
+            offsets.start = offsets.start.max(first);
+            let Some(found) = self.locate(partition.id, offsets.start, BATCHES_PER_LOOKUP.get())?
+            else {
+                continue;
+            };
+            if found.is_empty() {
+                break;
+            }
+            for placement in &found {
+                if placement.batch.first >= offsets.end || offsets.is_empty() {
+                    return Ok(());
+                }
+                let Some(stored) = reader.read(self, partition, placement)? else { break };
+                offsets.start = placement.batch.end();
+                if !visit(placement, stored)? {
+                    return Ok(());
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
 impl StoredBatch {
     fn with_header(
         encoded: &Bytes,
@@ -149,6 +205,7 @@ impl StoredBatch {
         Ok(Self {
             entry,
             position: Some(position),
+            file: None,
             first,
             payload: encoded.slice_ref(view.payload_bytes()),
             settled_ms: view.header.origin.and_then(|origin| origin.settled_ms),
@@ -158,7 +215,15 @@ impl StoredBatch {
 
     /// A batch with no header, whose records are among these fields.
     pub fn bare(entry: LogIndex, first: Offset, fields: Bytes) -> Self {
-        Self { entry, position: None, first, summary: None, payload: fields, settled_ms: None }
+        Self {
+            entry,
+            position: None,
+            file: None,
+            first,
+            summary: None,
+            payload: fields,
+            settled_ms: None,
+        }
     }
 
     /// What is left of a batch in `entry`.
@@ -206,6 +271,22 @@ impl StoredBatch {
         Some(Payload { summary: self.summary.clone()?, bytes: Cow::Borrowed(&self.payload) })
     }
 
+    /// The payload with only these of its records. A batch that had no header gets one.
+    pub fn retaining(
+        &self,
+        state: &ShardState,
+        placement: &Placement,
+        kept: &[(Offset, &[u8])],
+    ) -> Result<Payload<'_>, Unreadable> {
+        let has_system_headers = state.has_system_headers(placement.origin);
+        let payload = match self.to_payload() {
+            Some(payload) if kept.len() == placement.records_left as usize => Ok(payload),
+            Some(payload) => payload.retaining(self.first, kept, has_system_headers),
+            None => Payload::of_records(self.first, kept, has_system_headers),
+        };
+        payload.map_err(|problem| malformed_record(self.entry, &problem))
+    }
+
     /// The memory and the work that opening takes. Zero if the records lie in the log as they are read.
     pub fn bytes_to_open(&self) -> usize {
         self.summary.as_ref().map_or(0, PayloadSummary::bytes_to_open)
@@ -228,7 +309,7 @@ impl StoredBatch {
             return Ok(OpenBatch { first, fields: self.payload.clone(), _memory: None });
         };
         let _memory = Some(store.unpacking.reserve(self.bytes_to_open()));
-        let key = self.position.map(|position| (self.entry, position));
+        let key = self.position.map(|position| (self.entry, self.file, position));
         if let Some(fields) = key.and_then(|key| store.opened.get(key)) {
             return Ok(OpenBatch { first, fields, _memory });
         }

@@ -7,7 +7,8 @@ use std::collections::BTreeSet;
 use raftlog_core::{Batch, KeyHash, Offset, PartitionId};
 
 use crate::Store;
-use crate::read::locate::Unreadable;
+use crate::unreadable::Unreadable;
+use raftlog_state::stored::ArchiveFile;
 
 /// Offsets are noted in ranges of this length, so that a key which fills its partition takes little memory.
 const OFFSETS_PER_RANGE: u64 = 32;
@@ -16,19 +17,33 @@ const OFFSETS_PER_RANGE: u64 = 32;
 pub(crate) struct Candidates(BTreeSet<u64>);
 
 impl Candidates {
-    /// Blocks.
+    /// Of the archive, it asks only the files that `is_asked` picks. Blocks.
     pub fn of(
         store: &Store,
         partition: PartitionId,
         hashes: &BTreeSet<KeyHash>,
+        is_asked: impl Fn(&ArchiveFile) -> bool,
     ) -> Result<Self, Unreadable> {
         if !store.is_complete() {
             return Err(Unreadable::NotHere);
         }
         let mut ranges = BTreeSet::new();
-        let note = |offset: Offset| _ = ranges.insert(offset.0 / OFFSETS_PER_RANGE);
-        store.index.visit_keys(partition, hashes, note).map_err(Unreadable::Index)?;
-        Ok(Self(ranges))
+        let mut note = |offset: Offset| _ = ranges.insert(offset.0 / OFFSETS_PER_RANGE);
+        // In this order, a record that is archived meanwhile is found at least once.
+        store.index.visit_keys(partition, hashes, &mut note).map_err(Unreadable::Index)?;
+        let mut from = Offset(0);
+        'look_again: loop {
+            let archive = store.state().archive.clone();
+            let files = archive.files_from(partition, from).filter(|file| is_asked(file));
+            let files = Vec::from_iter(files.cloned());
+            for (slot, file) in files.iter().enumerate() {
+                if !store.visit_keys_in_file(file, &files[slot + 1..], hashes, &mut note)? {
+                    continue 'look_again;
+                }
+                from = file.offsets().end;
+            }
+            return Ok(Self(ranges));
+        }
     }
 
     /// The first offset from `offset` on that may have such a record.

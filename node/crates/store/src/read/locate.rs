@@ -1,7 +1,8 @@
 //! Finds a partition's records, wherever the cleaner has put them.
 //!
 //! The cleaner goes through the log in order. So a partition's newest batches are still in the
-//! entries that gave them their offsets, and all the older ones that live are in moves.
+//! entries that gave them their offsets, and all the older ones that live are in the archive or, before
+//! that, in moves. Below the archive's end only the files count, whatever the log still holds.
 //!
 //! An offset that the index lacks is a gap only if this node holds all that lives. A node that began
 //! from a snapshot does not, until it has applied the moves that let the others purge up to there.
@@ -12,27 +13,13 @@ use raftlog_state::erasures::Erased;
 use raftlog_state::size::Size;
 
 use crate::Store;
+use crate::files::summary_of;
+use crate::unreadable::Unreadable;
+use raftlog_core::KeyHash;
+use raftlog_state::stored::ArchiveFile;
+use std::sync::Arc;
 
 pub(crate) const BATCHES_PER_LOOKUP: Size = Size::new("index look-up", 256, 2);
-
-/// Why records could not be read.
-pub enum Unreadable {
-    Index(Error),
-    Entry(LogIndex, Error),
-    /// This node has yet to be sent them.
-    NotHere,
-}
-
-impl From<Unreadable> for raftlog_runtime::error::Error {
-    fn from(unreadable: Unreadable) -> Self {
-        match unreadable {
-            Unreadable::Index(error) | Unreadable::Entry(_, error) => {
-                Self::ReadFailed(error.into())
-            }
-            Unreadable::NotHere => Self::CatchingUp,
-        }
-    }
-}
 
 impl Store {
     /// Whether the log begins no later than what lives.
@@ -41,20 +28,29 @@ impl Store {
         self.state().live_start() >= log_start
     }
 
-    /// Up to `limit` batches in order, from the one that holds `offset` or else the next. There are
+    /// Up to `limit` batches in order, from the one that holds `wanted` or else the next. There are
     /// none only if no record follows. `None` if that offset has been trimmed, or the topic
     /// deleted. Blocks.
     pub(crate) fn locate(
         &self,
         partition: PartitionId,
-        offset: Offset,
+        wanted: Offset,
         limit: usize,
     ) -> Result<Option<Vec<Placement>>, Unreadable> {
         loop {
             let state = self.state();
-            if state.topics.get(partition).is_none_or(|partition| offset < partition.first) {
+            if state.topics.get(partition).is_none_or(|partition| wanted < partition.first) {
                 return Ok(None);
             }
+            let file = state.archive.files_from(partition, wanted).next().cloned();
+            if let Some(file) = file {
+                drop(state);
+                match self.locate_in_file(&file, wanted, limit)? {
+                    None => continue,
+                    found => return Ok(found),
+                }
+            }
+            let offset = wanted.max(state.archive.end_of(partition));
             let moves = state.live_start()..LogIndex(state.cleaning.moves_end);
             drop(state);
 
@@ -113,11 +109,52 @@ impl Store {
             if !self.is_complete() {
                 return Err(Unreadable::NotHere);
             }
-            let found = self.index.find_key_anywhere(partition, key, before, limit);
-            if self.log_start() == log_start {
-                return found.map_err(Unreadable::Index);
+            let archive = self.state().archive.clone();
+            let archived_end = archive.end_of(partition);
+            let mut found = Vec::new();
+            if before > archived_end {
+                let in_log = self.index.find_key_anywhere(partition, key, before, limit);
+                if self.log_start() != log_start {
+                    continue;
+                }
+                found = in_log.map_err(Unreadable::Index)?;
+                found.retain(|&offset| offset >= archived_end);
+            }
+            if !found.is_empty() {
+                return Ok(found);
+            }
+            let files =
+                archive.files_of(partition).rev().skip_while(|file| file.offsets().start >= before);
+            if let Some(found) =
+                self.newest_with_key(&Vec::from_iter(files.cloned()), key, before)?
+            {
+                return Ok(found);
             }
         }
+    }
+
+    /// The candidates of the first of the files that has any. `None` if a file has been replaced.
+    fn newest_with_key(
+        &self,
+        files: &[Arc<ArchiveFile>],
+        key: &[u8],
+        before: Offset,
+    ) -> Result<Option<Vec<Offset>>, Unreadable> {
+        let hashes = [KeyHash::of(key)].into();
+        let mut found = Vec::new();
+        for (slot, file) in files.iter().enumerate() {
+            // The further the search has gone, the further it is likely to go.
+            let upcoming = &files[slot + 1..files.len().min(slot + 2 + 2 * slot)];
+            let note = |offset| found.extend((offset < before).then_some(offset));
+            if !self.visit_keys_in_file(file, upcoming, &hashes, note)? {
+                return Ok(None);
+            } else if !found.is_empty() {
+                break;
+            }
+        }
+        found.sort_unstable_by(|left, right| right.cmp(left));
+        found.dedup();
+        Ok(Some(found))
     }
 
     /// As [`Store::locate`], if that takes only the heap and the batch has not been moved.
@@ -128,7 +165,9 @@ impl Store {
         limit: usize,
     ) -> Option<Vec<Placement>> {
         let batches = self.index.find_cached(partition, offset, limit)?;
-        let is_live = batches.first()?.batch.entry >= self.state().live_start();
+        let state = self.state();
+        let is_live = batches.first()?.batch.entry >= state.live_start()
+            && offset >= state.archive.end_of(partition);
         is_live.then_some(batches)
     }
 
@@ -137,12 +176,34 @@ impl Store {
     pub(crate) fn walk(
         &self,
         partition: PartitionId,
+        from: Offset,
+        visit: impl FnMut(&Placement) -> Result<bool, Unreadable>,
+    ) -> Result<bool, Unreadable> {
+        self.walk_by_files(partition, from, |_| false, visit)
+    }
+
+    /// The same, but a file that lies wholly ahead is shown as one batch if `is_enough` says so. Then nothing of
+    /// it is read.
+    pub(crate) fn walk_by_files(
+        &self,
+        partition: PartitionId,
         mut from: Offset,
+        is_enough: impl Fn(&ArchiveFile) -> bool,
         mut visit: impl FnMut(&Placement) -> Result<bool, Unreadable>,
     ) -> Result<bool, Unreadable> {
         // Most walks end at their first batch.
         let mut limit = 1;
         loop {
+            let next_file = self.state().archive.files_from(partition, from).next().cloned();
+            if let Some(file) =
+                next_file.filter(|file| from <= file.offsets().start && is_enough(file))
+            {
+                from = file.offsets().end;
+                if !visit(&summary_of(&file))? {
+                    return Ok(true);
+                }
+                continue;
+            }
             let Some(found) = self.locate(partition, from, limit)? else { return Ok(false) };
             let Some(last) = found.last() else { return Ok(true) };
             from = last.batch.end();

@@ -10,6 +10,7 @@
 
 pub(crate) mod batch;
 pub(crate) mod candidates;
+pub(crate) mod keyed;
 pub mod locate;
 pub(crate) mod opened;
 pub mod page;

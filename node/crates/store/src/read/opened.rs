@@ -4,6 +4,7 @@
 //! this cache, none of them unpacks it again. Only committed batches are opened, and those never change.
 
 use std::collections::{HashMap, VecDeque};
+use std::num::NonZeroU64;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -13,8 +14,8 @@ const MAX_BYTES: usize = 16 << 20;
 /// What a batch costs here beyond its records, so that tiny ones are bounded too.
 const OVERHEAD_BYTES: usize = 256;
 
-/// A batch's entry, and its position there.
-type Key = (LogIndex, u32);
+/// A batch's entry, its file if it is in one, and its position.
+type Key = (LogIndex, Option<NonZeroU64>, u32);
 
 #[derive(Default)]
 pub struct OpenedBatches(Mutex<Cache>);

@@ -24,7 +24,8 @@ use tokio_util::sync::CancellationToken;
 
 use crate::Store;
 use crate::read::batch::{BatchReader, StoredBatch};
-use crate::read::locate::{BATCHES_PER_LOOKUP, Unreadable, is_erased, parse_record};
+use crate::read::locate::{BATCHES_PER_LOOKUP, is_erased, parse_record};
+use crate::unreadable::Unreadable;
 
 const DEFAULT_BYTES: Size = Size::new("page", 1 << 20, 1000);
 const MAX_BYTES: usize = 8 << 20;

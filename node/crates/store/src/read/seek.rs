@@ -4,20 +4,26 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use raftlog_core::{Offset, PartitionId, Placement};
+use raftlog_core::{Batch, LogIndex, Offset, PartitionId, Placement};
 use raftlog_state::Partition;
+use raftlog_state::archive::Sizes;
 use raftlog_state::erasures::Erased;
 use raftlog_state::event_time::event_time;
+use raftlog_state::stored::ArchiveFile;
 use tokio_util::sync::CancellationToken;
 
 use crate::Store;
+use crate::files::summary_of;
 use crate::read::batch::{BatchReader, bytes_of, counted_bytes_of};
 use crate::read::candidates::Candidates;
-use crate::read::locate::{Unreadable, is_erased};
+use crate::read::locate::is_erased;
 use crate::read::page::{Limits, PageBuilder, Query, Scan};
+use crate::unreadable::Unreadable;
 
 /// With no more offsets, looking at each batch's header is quicker than asking the index for the erased keys.
 const FEW_OFFSETS: u64 = 10_000;
+/// A count asks no more of the bucket's files for erased keys. In the others, erased records count until they are gone.
+const MAX_OBJECTS_ASKED: usize = 256;
 
 #[derive(Clone, Copy, Default)]
 pub struct Amount {
@@ -38,6 +44,15 @@ pub fn offset_at(store: &Store, partition: &Partition, time_ms: i64) -> Result<O
     let mut high = partition.end;
     if partition.last_timestamp_ms() < time_ms {
         return Ok(high);
+    }
+    // The files' own times tell which of them to look into, if any.
+    let archive = store.state().archive.clone();
+    let mut files = archive.files_from(partition.id, low);
+    let reaching = files.find(|file| file.last_timestamp_ms >= time_ms);
+    let before = archive.files_of(partition.id).rev().find(|file| file.last_timestamp_ms < time_ms);
+    low = before.map_or(low, |file| file.offsets().end.clamp(low, high));
+    if let Some(file) = reaching {
+        high = if file.first_timestamp_ms >= time_ms { low } else { high.min(file.offsets().end) };
     }
     while low < high {
         let middle = Offset(low.0.midpoint(high.0));
@@ -62,6 +77,26 @@ pub fn timestamp_at(
     Ok(batch.filter(|batch| batch.first <= offset).map(|batch| batch.timestamp_ms))
 }
 
+/// The timestamp of the first batch from an offset on. For one in a file, the file's first timestamp stands in if
+/// the file cannot be read at once.
+pub fn timestamp_near(
+    store: &Store,
+    partition: PartitionId,
+    offset: Offset,
+) -> Result<Option<i64>, Unreadable> {
+    match store.locate_one(partition, offset) {
+        Err(unreadable) if unreadable.is_in_the_archive() => {
+            let state = store.state();
+            Ok(state
+                .archive
+                .files_from(partition, offset)
+                .next()
+                .map(|file| file.first_timestamp_ms))
+        }
+        found => Ok(found?.flatten().map(|placement| placement.batch.timestamp_ms)),
+    }
+}
+
 /// The first record whose event time is at least `time_ms`, with that time.
 pub fn first_by_event_time(
     store: &Arc<Store>,
@@ -73,7 +108,15 @@ pub fn first_by_event_time(
         candidates.first = offsets.start;
         candidates.end = offsets.end;
         let mut from = offset_at(store, &candidates, timestamp_ms)?;
-        while from < candidates.end {
+        loop {
+            let archive = store.state().archive.clone();
+            let too_early = archive
+                .files_from(partition.id, from)
+                .take_while(|file| file.latest_time_ms < time_ms);
+            from = too_early.last().map_or(from, |file| file.offsets().end);
+            if from >= candidates.end {
+                break;
+            }
             let page = read_page(store, &candidates, from, Query::Tagged(Arc::default()))?.finish();
             for record in &page.records {
                 // The leader has checked every record, so one that does not parse has no time.
@@ -173,10 +216,33 @@ fn measure_without(
     let log = store.log().view();
     let mut amount = Amount::default();
     let mut reader = BatchReader::default();
-    let is_worth_a_look_up = !erased.is_empty() && are_many(&offsets);
-    let hashes = is_worth_a_look_up.then(|| erased.index_hashes()).flatten();
+    let archive = store.state().archive.clone();
+    let whole = offsets.clone();
+    let may_have_erased = |file: &ArchiveFile| {
+        erased.may_hide_in(file.built_at())
+            && file.offsets().end > whole.start
+            && file.offsets().start < whole.end
+    };
+    let objects = archive
+        .files_of(partition.id)
+        .rev()
+        .filter(|file| file.is_in_bucket() && may_have_erased(file));
+    let asked_from =
+        objects.map(|file| file.offsets().end).nth(MAX_OBJECTS_ASKED).unwrap_or_default();
+    let is_asked = |file: &ArchiveFile| may_have_erased(file) && file.offsets().end > asked_from;
+    let is_worth_a_look_up =
+        !erased.is_empty() && (are_many(&offsets) || offsets.start < archive.end_of(partition.id));
+    let hashes = is_worth_a_look_up.then(|| erased.index_hashes_in(LogIndex(0))).flatten();
     let candidates =
-        hashes.map(|hashes| Candidates::of(store, partition.id, &hashes)).transpose()?;
+        hashes.map(|hashes| Candidates::of(store, partition.id, &hashes, is_asked)).transpose()?;
+    let may_be_erased = |batch: &Batch| {
+        let is_candidate =
+            candidates.as_ref().is_none_or(|erased: &Candidates| erased.touch(batch));
+        is_candidate && erased.may_hide_in(batch.entry)
+    };
+    let is_counted_whole = |file: &ArchiveFile| {
+        file.offsets().end <= whole.end && !may_be_erased(&summary_of(file).batch)
+    };
     // The walk begins again where a trim or a purge has cut it short.
     loop {
         let Some(first) = store.state().topics.get(partition.id).map(|now| now.first) else {
@@ -184,39 +250,40 @@ fn measure_without(
         };
         offsets.start = offsets.start.max(first);
         let mut was_purged = false;
-        let has_ended = store.walk(partition.id, offsets.start, |placement| {
-            let batch = &placement.batch;
-            if batch.first >= offsets.end || offsets.is_empty() {
-                return Ok(false);
-            }
-            let mut records = placement.records_left.into();
-            let is_cut = batch.first < offsets.start || batch.end() > offsets.end;
-            let may_be_erased =
-                !erased.is_empty() && candidates.as_ref().is_none_or(|erased| erased.touch(batch));
-            if is_cut || may_be_erased {
-                let Some(stored) = reader.read(store, partition, placement)? else {
-                    was_purged = true;
+        let has_ended =
+            store.walk_by_files(partition.id, offsets.start, is_counted_whole, |placement| {
+                let batch = &placement.batch;
+                if batch.first >= offsets.end || offsets.is_empty() {
                     return Ok(false);
-                };
-                if let Some(candidates) = candidates.as_ref().filter(|_| !is_cut) {
-                    for record in candidates.among(batch, stored.open(store)?.records()) {
-                        records -= u64::from(is_erased(&erased, placement, record)?);
-                    }
-                } else if is_cut || stored.may_have_erased(&erased) {
-                    records = 0;
-                    for (_, record) in
-                        stored.open(store)?.records().filter(|(offset, _)| offsets.contains(offset))
-                    {
-                        records += u64::from(!is_erased(&erased, placement, record)?);
+                }
+                let mut records = placement.records_left.into();
+                let is_cut = batch.first < offsets.start || batch.end() > offsets.end;
+                if is_cut || may_be_erased(batch) {
+                    let Some(stored) = reader.read(store, partition, placement)? else {
+                        was_purged = true;
+                        return Ok(false);
+                    };
+                    if let Some(candidates) = candidates.as_ref().filter(|_| !is_cut) {
+                        for record in candidates.among(batch, stored.open(store)?.records()) {
+                            records -= u64::from(is_erased(&erased, placement, record)?);
+                        }
+                    } else if is_cut || stored.may_have_erased(&erased) {
+                        records = 0;
+                        for (_, record) in stored
+                            .open(store)?
+                            .records()
+                            .filter(|(offset, _)| offsets.contains(offset))
+                        {
+                            records += u64::from(!is_erased(&erased, placement, record)?);
+                        }
                     }
                 }
-            }
-            let bytes = bytes_of(store, &log, partition, placement)? * records
-                / u64::from(placement.records_left);
-            amount += Amount { records, bytes };
-            offsets.start = batch.end();
-            Ok(true)
-        })?;
+                let bytes = bytes_of(store, &log, partition, placement)? * records
+                    / u64::from(placement.records_left);
+                amount += Amount { records, bytes };
+                offsets.start = batch.end();
+                Ok(true)
+            })?;
         if has_ended && !was_purged {
             break;
         }
@@ -234,24 +301,67 @@ pub fn bytes_from(
 ) -> Result<(u64, Offset), Unreadable> {
     let log = store.log().view();
     let mut bytes = 0;
-    store.walk(partition.id, from, |placement| {
-        bytes += counted_bytes_of(store, &log, partition, placement)?;
-        from = placement.batch.end();
-        Ok(bytes < enough_bytes && from < partition.end)
-    })?;
+    // Rather than wait for a file, it counts the whole of it.
+    let file = store.state().archive.files_from(partition.id, from).next().cloned();
+    from = file.map_or(from, |file| file.offsets().start);
+    store.walk_by_files(
+        partition.id,
+        from,
+        |_| true,
+        |placement| {
+            bytes += counted_bytes_of(store, &log, partition, placement)?;
+            from = placement.batch.end();
+            Ok(bytes < enough_bytes && from < partition.end)
+        },
+    )?;
     Ok((bytes, from))
 }
 
-/// About what a partition holds, from looking at no more than `batches` of it. Erased records count.
-pub fn estimate(store: &Store, partition: &Partition, batches: u64) -> Result<Amount, Unreadable> {
+/// What a partition takes on each node's disk, in the log and in files, and in the bucket.
+pub fn stored_bytes(store: &Store, partition: &Partition) -> Result<Sizes, Unreadable> {
+    let archive = store.state().archive.clone();
+    let mut sizes = archive.sizes_of(partition.id);
+    let log = store.log().view();
+    let from = partition.first.max(archive.end_of(partition.id));
+    store.walk_by_files(
+        partition.id,
+        from,
+        |_| true,
+        |placement| {
+            sizes.local_bytes += bytes_of(store, &log, partition, placement)?;
+            Ok(placement.batch.end() < partition.end)
+        },
+    )?;
+    Ok(sizes)
+}
+
+/// About what these offsets hold, from looking at no more than `batches` of them, and at no file. Erased records count.
+pub fn estimate(
+    store: &Store,
+    partition: &Partition,
+    offsets: Range<Offset>,
+    batches: u64,
+) -> Result<Amount, Unreadable> {
     const BATCHES_PER_SAMPLE: u64 = 8;
     let log = store.log().view();
-    let samples = batches.div_ceil(BATCHES_PER_SAMPLE);
-    let step = (partition.end.0 - partition.first.0).div_ceil(samples).max(1);
+    let archive = store.state().archive.clone();
     let mut records = 0.0;
     let mut bytes = 0.0;
-    for start in (partition.first.0..partition.end.0).step_by(step as usize) {
-        let end = partition.end.0.min(start + step);
+    let files = archive.files_from(partition.id, offsets.start);
+    for file in files.take_while(|file| file.offsets().start < offsets.end) {
+        let overlap = file
+            .end_offset
+            .min(offsets.end.0)
+            .saturating_sub(file.first_offset.max(offsets.start.0));
+        let share = overlap as f64 / (file.end_offset - file.first_offset) as f64;
+        records += share * f64::from(file.record_count);
+        bytes += share * f64::from(file.keys_position);
+    }
+    let in_log = offsets.start.max(archive.end_of(partition.id)).0..offsets.end.0;
+    let samples = batches.div_ceil(BATCHES_PER_SAMPLE);
+    let step = in_log.end.saturating_sub(in_log.start).div_ceil(samples).max(1);
+    for start in in_log.step_by(step as usize) {
+        let end = offsets.end.0.min(start + step);
         let found = store.locate(partition.id, Offset(start), BATCHES_PER_SAMPLE as usize)?;
         let sample = found.unwrap_or_default();
         let Some(last) = sample.last() else { continue };

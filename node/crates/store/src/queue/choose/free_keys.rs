@@ -10,7 +10,7 @@ use raftlog_state::subscriptions::{Blocked, OrderKey, RecordId};
 
 use super::{Candidate, Chooser, MAX_STEPS};
 use crate::queue::lookahead::Next;
-use crate::read::locate::Unreadable;
+use crate::unreadable::Unreadable;
 
 /// A blocked key that has no unsettled record.
 #[derive(Clone, Copy)]

@@ -66,8 +66,8 @@ use crate::queue::draft::Cursors;
 use crate::queue::lookahead::Lookahead;
 use crate::queue::records::{Found, RecordRange, RecordReader, SCAN_BYTES};
 use crate::queue::workers::{Assigned, LeaseLimits, Workers};
-use crate::read::locate::Unreadable;
 use crate::read::page::StoredRecord;
+use crate::unreadable::Unreadable;
 
 /// The records and keys that one choice names, which bounds its entry and the time to apply it.
 const MAX_STEPS: Size = Size::new("steps of a choice", 5000, 5);

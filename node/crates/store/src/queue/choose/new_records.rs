@@ -7,7 +7,7 @@ use raftlog_state::subscriptions::{Blocked, OrderKey};
 
 use super::{Candidate, Chooser};
 use crate::queue::records::{Found, Interest, is_redrive};
-use crate::read::locate::Unreadable;
+use crate::unreadable::Unreadable;
 
 impl<'a> Chooser<'a> {
     pub(super) fn take_from_cursor(

@@ -1,47 +1,29 @@
 //! The cleaner frees the start of the log. This file decides when it works, and how far it goes.
 //!
-//! All topics share one log, and only its start can be deleted. So the cleaner appends what still lives
-//! there again, in entries called *moves*, and each node then deletes its own files (`raft/purge.rs`).
-//! The store's `cleaner/` builds the moves. Entries at the start in which nothing lives cost one empty
-//! move, and are passed as soon as they are hidden. Going further means copying, which needs a reason.
+//! All topics share one log, and only its start can be deleted. So the cleaner has what still lives there taken to the
+//! archive (`archiving.rs`), and passes the entries with *moves* (`moves.rs`). Each node then deletes its own files
+//! (`raft/purge.rs`). Entries at the start in which nothing lives cost one empty move, and are passed as soon as they
+//! are hidden. Going further means copying, which needs a reason.
 //!
 //! # How far it cleans
 //!
-//! A *survey* measures the live and the dead bytes in each part of the log. A *pass* then moves
-//! everything before one end, which is chosen for one of three reasons.
+//! A *survey* measures the live and the dead bytes in each part of the log. A *pass* then frees everything before one
+//! end, which is chosen for one of four reasons.
 //!
-//! - **It pays.** The dead bytes before the end are at least as many as the live ones, and at least a
-//!   segment. Of such ends, the cleaner takes the one where the dead exceed the live by most. That keeps
-//!   the log to about twice what lives.
-//! - **The disk is full.** If appends are refused for space and no end pays, the cleaner takes the
-//!   nearest end with half a segment of dead bytes before it, whatever must be copied.
-//! - **There is a goal.** The cleaner then goes at least that far, whatever must be copied.
+//! - **It pays.** At least a segment is dead before the end, and the hidden records there take a sixth of what lives,
+//!   or all that is dead takes as much as what lives. Of such ends, the cleaner takes the one that gains most.
+//! - **A disk is short.** Half a segment and a sixteenth are then enough. With a bucket, the oldest segments go there
+//!   even if nothing in them is dead.
+//! - **The disk is full.** If appends are refused for space and no end pays, the cleaner takes the nearest end with half
+//!   a segment of dead bytes before it, whatever must be copied.
+//! - **There is a goal** (`goals.rs`). The cleaner then goes at least that far, whatever must be copied.
 //!
-//! Say that the topics have different retentions, that a segment takes 100 MB, and that the first four
-//! segments have 90, 10, 20 and 100 MB of live records:
-//!
-//! | End after segment | Live, to copy | Dead, to free | Does it pay? |
-//! | --- | --- | --- | --- |
-//! | 1 | 90 | 10 | No |
-//! | 2 | 100 | 100 | Yes, by 0 |
-//! | 3 | 120 | 180 | Yes, by 60 |
-//! | 4 | 220 | 180 | No |
-//!
-//! The cleaner copies 120 MB, and three segments go. If instead every segment had 80 MB of live records,
-//! no end would pay, and the cleaner would copy nothing. But on a full disk it would clean three
-//! segments, because their 60 dead MB are the first to reach half a segment.
-//!
-//! # Boundaries and goals
-//!
-//! A *boundary* is an entry at which every node begins a new segment. Once the cleaner has reached it, no
-//! file need hold anything that was hidden before it. A boundary that must be reached is a *goal*.
-//! `raftlog clean` sets a boundary that is a goal at once. After an erasure the cleaner sets a boundary
-//! itself, which becomes a goal when half of `cleaner.erase_within` has passed, or when the table of
-//! erasures is half full.
+//! Where there is no room for files, or the cluster is not at version 3 yet, the moves hold what lives. That must be
+//! copied again by the next pass, so it pays only if the dead bytes are at least as many as the live ones.
 //!
 //! # When it surveys
 //!
-//! A survey reads the whole index, and every record of the compacted topics, so the cleaner is sparing
+//! A survey reads the log's whole index, and for moves its compacted records too, so the cleaner is sparing
 //! with surveys. For a goal it surveys at once. Otherwise it needs a full disk, or else a segment's worth
 //! of log and a chance that copying pays (see [`copy_limit`]).
 //!
@@ -55,49 +37,52 @@
 //! runs out of room waits a few seconds for a purge, and then ends. A pass also waits while more than two
 //! cleaned segments are still on the disk, so that it needs little room however far it goes.
 
+mod archiving;
+mod goals;
+mod moves;
+mod v2;
+
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::anyhow;
-use bytes::Bytes;
+use goals::{goal, set_boundary_if_due};
+use moves::{check_room_for_a_move, commit_move, run_pass};
 use raftlog_core::LogIndex;
 use raftlog_runtime::env::Instant;
-use raftlog_runtime::error::Error;
+use raftlog_state::ShardState;
 use raftlog_state::entry::moves::MoveWriter;
-use raftlog_state::limits::MAX_ERASURES;
-use raftlog_state::{Applied, ShardState};
-use raftlog_store::cleaner::{Pass, Step, Survey, SurveyError, first_live_entry, usual_move_bytes};
-use raftlog_store::read::locate::Unreadable;
+use raftlog_state::version::Version;
+use raftlog_store::archive::SMALL_FILE_BYTES;
+use raftlog_store::cleaner::{Pass, Survey, SurveyError, first_live_entry};
+use raftlog_store::unreadable::Unreadable;
 use tokio::time::sleep;
 
 use crate::Shard;
-use crate::leader::delays::append_again;
+use crate::leader::archive::{Archiver, Setback};
 use crate::leader::{LeaderJob, repair};
 use crate::propose::Class;
-use crate::rewrite_lock::RewriteGuard;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(200);
 /// The pause between two surveys is this many times what one takes, unless the log grows quickly.
 const SURVEY_PAUSE_FACTOR: u32 = 100;
 const MIN_SURVEY_PAUSE: Duration = Duration::from_secs(1);
-/// Beside appends, the cleaner pauses this many times as long as it has worked.
-const BUSY_PAUSE_FACTOR: u32 = 3;
-const MAX_BUSY_PAUSE: Duration = Duration::from_secs(1);
-/// A pass waits while more cleaned segments than this are still on the disk.
-const MAX_UNPURGED_SEGMENTS: u64 = 2;
-/// The longest wait for each further segment.
-const MAX_PURGE_WAIT: Duration = Duration::from_secs(1);
-const PURGE_POLL_INTERVAL: Duration = Duration::from_millis(20);
-/// A move that has no room waits this long for the purge to make some.
-const MAX_ROOM_WAIT: Duration = Duration::from_secs(5);
+const SHORT_SURVEY_PAUSE_FACTOR: u32 = 3;
+/// How many segments go to the bucket at a time, to make room.
+const EVICTED_SEGMENTS: usize = 4;
+/// After a file has found no room, the cleaner makes do with moves for this long.
+const MOVES_ONLY: Duration = Duration::from_secs(10);
+const SETBACK_PAUSE: Duration = Duration::from_secs(1);
 /// On a full disk, a segment's size divided by this is worth freeing at any cost.
 const WORTHWHILE_DIVISOR: u64 = 2;
 /// The copy limit that allows any end.
 const NO_LIMIT: LogIndex = LogIndex(u64::MAX);
 
-#[derive(Default)]
 pub(super) struct Cleaner {
+    archiver: Arc<Archiver>,
+    /// When a file last found no room.
+    lacked_room_at: Option<Instant>,
     /// The last search for dead entries that found none, from the live start to [`hidden_before`].
     /// Another can find none either, until one of those two moves.
     searched_in_vain: Option<Range<LogIndex>>,
@@ -127,17 +112,30 @@ impl LeaderJob for Cleaner {
 }
 
 impl Cleaner {
+    pub fn new(archiver: Arc<Archiver>) -> Self {
+        Self {
+            archiver,
+            lacked_room_at: None,
+            searched_in_vain: None,
+            last_survey: None,
+            has_warned_of_room: false,
+        }
+    }
+
     async fn clean(&mut self, shard: &Arc<Shard>) -> Result<(), Unreadable> {
         if !shard.store.is_complete() {
             give_up_on_what_is_lost(shard).await;
             return Ok(());
         }
         self.pass_dead_entries(shard).await?;
-        set_boundary_after_erasure(shard).await;
+        set_boundary_if_due(shard).await;
 
         let while_full = shard.is_out_of_space().then(|| hidden_before(&shard.state()));
-        let limit = if while_full.is_some() { NO_LIMIT } else { copy_limit(shard) };
-        if !self.is_survey_due(shard, limit, while_full) || !self.has_room(shard) {
+        let uses_files = self.may_use_files(shard);
+        let is_short = uses_files && shard.is_any_disk_short();
+        let is_evicting = is_short && shard.usable_bucket().is_some();
+        let limit = if while_full.is_some() || is_short { NO_LIMIT } else { copy_limit(shard) };
+        if !self.is_survey_due(shard, limit, while_full) || !(is_evicting || self.has_room(shard)) {
             return Ok(());
         }
         let Some(term) = shard.rewrite_guard().await.map(|guard| guard.term) else {
@@ -146,10 +144,22 @@ impl Cleaner {
         // The goal is read first, so that the survey sees all that was superseded before the goal.
         let goal = goal(shard);
         let boundary = shard.state().cleaning.last_boundary;
-        let Some(survey) = self.survey(shard, while_full, goal).await? else { return Ok(()) };
+        let Some(survey) = self.survey(shard, while_full, goal, uses_files).await? else {
+            return Ok(());
+        };
 
         let segment_bytes = shard.storage.log.segment_bytes();
-        let paying = survey.best_end(limit, segment_bytes);
+        let min_bytes = if is_short { segment_bytes / WORTHWHILE_DIVISOR } else { segment_bytes };
+        let paying = match uses_files {
+            true => survey.best_end_for_archive(
+                limit,
+                min_bytes,
+                SMALL_FILE_BYTES.get() as u64,
+                is_short,
+            ),
+            false => survey.best_end(limit, min_bytes),
+        };
+        let paying = paying.max(survey.end_of_oldest(EVICTED_SEGMENTS).filter(|_| is_evicting));
         let best = match paying {
             None if while_full.is_some() => {
                 survey.end_that_frees(segment_bytes / WORTHWHILE_DIVISOR)
@@ -161,7 +171,24 @@ impl Cleaner {
         let is_at_any_cost = best > paying;
         tracing::debug!(start = %survey.start, %end, is_goal, is_at_any_cost, "cleaning the log");
         self.last_survey = None;
-        run_pass(shard, Pass::new(survey, end), term, boundary).await
+        if !uses_files {
+            return run_pass(shard, Pass::new(survey, end), term, boundary).await.map(drop);
+        }
+        let Some(setback) =
+            archiving::run_pass(shard, &self.archiver, survey, end, term, boundary).await?
+        else {
+            return Ok(());
+        };
+        self.lacked_room_at = (setback == Setback::NoRoom).then(Instant::now);
+        sleep(SETBACK_PAUSE).await;
+        Ok(())
+    }
+
+    fn may_use_files(&self, shard: &Shard) -> bool {
+        let has_room = shard.room_for_files() >= shard.storage.log.segment_bytes()
+            && self.lacked_room_at.is_none_or(|at| at.elapsed() >= MOVES_ONLY);
+        let goes_to_bucket = shard.usable_bucket().is_some() && shard.is_any_disk_short();
+        shard.state().version() >= Version::THIRD && (has_room || goes_to_bucket)
     }
 
     /// Frees the entries before the first in which anything lives, with one empty move.
@@ -199,7 +226,7 @@ impl Cleaner {
         let may_make_room = while_full.is_some()
             && self.last_survey.as_ref().is_none_or(|last| {
                 last.while_full != while_full
-                    && last.ended.elapsed() >= BUSY_PAUSE_FACTOR * last.took
+                    && last.ended.elapsed() >= SHORT_SURVEY_PAUSE_FACTOR * last.took
             });
         if goal(shard).is_some() || may_make_room {
             return true;
@@ -209,7 +236,7 @@ impl Cleaner {
         let Some(last) = &self.last_survey else { return true };
         let much_bytes = segment_bytes + segment_bytes.max(last.slack_bytes);
         let pause = if log.bytes_from(last.end) >= much_bytes {
-            BUSY_PAUSE_FACTOR * last.took
+            SHORT_SURVEY_PAUSE_FACTOR * last.took
         } else {
             MIN_SURVEY_PAUSE.max(SURVEY_PAUSE_FACTOR * last.took)
         };
@@ -233,22 +260,24 @@ impl Cleaner {
         shard: &Shard,
         while_full: Option<LogIndex>,
         goal: Option<LogIndex>,
+        uses_files: bool,
     ) -> Result<Option<Survey>, Unreadable> {
         let store = shard.store.clone();
         let began = Instant::now();
-        let take = move || match Survey::take(&store) {
+        let take = move || match (!uses_files).then(|| Survey::take(&store)) {
             // Freeing space must not wait for the room to sort keys in.
-            Err(SurveyError::Sort(error)) if error.is_disk_full() && goal.is_none() => {
+            Some(Err(SurveyError::Sort(error))) if error.is_disk_full() && goal.is_none() => {
                 Ok(Survey::without_compaction(&store)?)
             }
-            taken => taken,
+            Some(taken) => taken,
+            None => Ok(Survey::without_compaction(&store)?),
         };
         let survey = match shard.env().blocking(take).await {
             Ok(survey) => survey,
             Err(SurveyError::Unreadable(unreadable)) => return Err(unreadable),
             Err(SurveyError::Sort(error)) if error.is_disk_full() || error.is_damage() => {
                 tracing::warn!(%error, "cannot sort the keys of compacted topics yet");
-                sleep(MIN_SURVEY_PAUSE.max(BUSY_PAUSE_FACTOR * began.elapsed())).await;
+                sleep(MIN_SURVEY_PAUSE.max(SHORT_SURVEY_PAUSE_FACTOR * began.elapsed())).await;
                 return Ok(None);
             }
             Err(SurveyError::Sort(error)) => {
@@ -279,15 +308,6 @@ fn has_delayed_batch_up_to(state: &ShardState, entry: LogIndex) -> bool {
     state.schedule.by_entry().next().is_some_and(|(_, oldest)| oldest.entry <= entry)
 }
 
-/// Gives the erasures since the last boundary a boundary of their own, once the last has been reached.
-async fn set_boundary_after_erasure(shard: &Arc<Shard>) {
-    let cleaning = shard.state().cleaning;
-    if cleaning.last_erasure > cleaning.last_boundary && cleaning.start >= cleaning.last_boundary {
-        let is_goal = false;
-        shard.set_boundary(is_goal).await.ok();
-    }
-}
-
 /// How far the cleaner may copy because it pays.
 ///
 /// With one retention for all topics, records die in the order of the log, so none is worth copying.
@@ -304,113 +324,6 @@ fn copy_limit(shard: &Shard) -> LogIndex {
         log.view().bytes_from(state.live_start()) > limit.saturating_add(2 * log.segment_bytes())
     });
     if dies_in_order && !has_outgrown { hidden_before(&state) } else { NO_LIMIT }
-}
-
-/// The boundary that the cleaner must reach, whatever that costs.
-///
-/// An erasure may come just after a boundary, and gets its own only when that boundary has been reached.
-/// So each boundary has half of the time that an erasure may take.
-fn goal(shard: &Shard) -> Option<LogIndex> {
-    let clock_ms = shard.store.clock_ms();
-    let within_ms = shard.agreed_settings().erase_within_ms;
-    let state = shard.state();
-    let waited_ms = clock_ms.saturating_sub(state.cleaning.last_boundary_clock_ms);
-    let is_overdue = waited_ms >= within_ms / 2 || 2 * state.erasures.len() >= MAX_ERASURES.get();
-    let goal =
-        LogIndex(if is_overdue { state.cleaning.last_boundary } else { state.cleaning.goal });
-    (goal > state.live_start()).then_some(goal)
-}
-
-/// Commits the moves of a pass, one at a time.
-///
-/// `term` and `boundary`, which was the last boundary, are from the time of the survey. The pass ends
-/// early in another term, or if a later boundary becomes a goal, since either calls for a new survey.
-async fn run_pass(
-    shard: &Arc<Shard>,
-    mut pass: Pass,
-    term: u64,
-    boundary: u64,
-) -> Result<(), Unreadable> {
-    let mut overdue_bytes = 0;
-    while pass.next < pass.end && wait_for_room(shard).await {
-        let Some(guard) = shard.rewrite_guard().await.filter(|guard| guard.term == term) else {
-            break;
-        };
-        if shard.state().cleaning.goal > boundary {
-            break;
-        }
-        let store = shard.store.clone();
-        let began = Instant::now();
-        let newest_before = shard.state().retention.newest();
-        let build_move = move || (pass.step(&store), pass);
-        let (step, advanced) = shard.env().blocking(build_move).await;
-        pass = advanced;
-        let Step { delayed, body, is_empty } = step?;
-        let copied_bytes = if is_empty { 0 } else { body.len() as u64 };
-        let has_relocated =
-            delayed.is_empty() || append_again(shard, &guard, delayed, Class::Relocation).await?;
-        if !has_relocated || !commit_move(shard, &guard, Class::Relocation, body).await {
-            break;
-        }
-        drop(guard);
-        shard.storage.metrics.counters.copied_bytes.inc_by(copied_bytes);
-        let are_clients_writing = shard.state().retention.newest() != newest_before;
-        if are_clients_writing {
-            sleep(MAX_BUSY_PAUSE.min(BUSY_PAUSE_FACTOR * began.elapsed())).await;
-        }
-        overdue_bytes = wait_for_the_purge(shard, overdue_bytes).await;
-    }
-    Ok(())
-}
-
-fn check_room_for_a_move(shard: &Shard) -> Result<(), Error> {
-    shard.check_space(Class::Relocation, usual_move_bytes(&shard.store), &shard.log_progress())
-}
-
-/// Returns whether there is room for another move. The last moves may be about to free a segment.
-async fn wait_for_room(shard: &Shard) -> bool {
-    let began = Instant::now();
-    while check_room_for_a_move(shard).is_err() {
-        if began.elapsed() >= MAX_ROOM_WAIT {
-            return false;
-        }
-        sleep(CHECK_INTERVAL).await;
-    }
-    true
-}
-
-/// Waits until few cleaned segments are left on the disk.
-///
-/// The wait has a limit, because a purge may be waiting for the cleaner itself, or for a replay that
-/// cannot be made. `overdue_bytes` is how much the pass has already given up waiting
-/// for, and the result is its new value. The pass waits again only after one more segment.
-async fn wait_for_the_purge(shard: &Shard, overdue_bytes: u64) -> u64 {
-    let log = &shard.storage.log;
-    let began = Instant::now();
-    loop {
-        let bytes = unpurged_bytes(shard);
-        if bytes <= MAX_UNPURGED_SEGMENTS * log.segment_bytes() {
-            return 0;
-        } else if bytes <= overdue_bytes + log.segment_bytes() {
-            return overdue_bytes;
-        } else if began.elapsed() >= MAX_PURGE_WAIT {
-            return bytes;
-        }
-        sleep(PURGE_POLL_INTERVAL).await;
-    }
-}
-
-/// How much of the log is cleaned, but still on this node's disk.
-fn unpurged_bytes(shard: &Shard) -> u64 {
-    let log = shard.storage.log.view();
-    let start = shard.state().live_start();
-    log.bytes_from(LogIndex(0)) - log.bytes_from(start)
-}
-
-/// Returns whether the move is known to have taken effect.
-async fn commit_move(shard: &Arc<Shard>, guard: &RewriteGuard, class: Class, body: Bytes) -> bool {
-    let committed = async { guard.propose(shard, class, body)?.committed().await };
-    committed.await.is_ok_and(|committed| committed.applied == Some(Applied::Moved))
 }
 
 /// Deals with a log whose snapshot is past its live start: the moves that emptied the entries in

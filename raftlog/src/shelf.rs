@@ -53,8 +53,8 @@ impl Shelf {
     /// Stores a file durably, in the place of any of that name. It fails as on a full disk if it would leave less
     /// than `kept_bytes` free.
     pub fn store(&self, name: &str, content: &[u8], kept_bytes: u64) -> Result<()> {
-        self.0.check_room(content.len() as u64, kept_bytes)?;
         self.0.create()?;
+        self.0.check_room(content.len() as u64, kept_bytes)?;
         let draft = format!("{name}{DRAFT_SUFFIX}");
         match self.write(&draft, content).and_then(|()| self.0.rename(&draft, name)) {
             Err(error) if error.is_disk_full() => self.0.remove(&draft).and(Err(error)),

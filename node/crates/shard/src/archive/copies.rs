@@ -88,10 +88,14 @@ impl Shard {
         let kept_bytes = self.bytes_kept_from_files();
         let stored = self.storage.write(move |_| store.files.store(id, &content, kept_bytes)).await;
         self.store.archive_changed.notify_one();
-        // Any other failure ends the shard.
-        stored.map_err(
-            |error| if error.is_disk_full() { Unfetched::NoRoom } else { Unfetched::Waiting },
-        )
+        stored.map_err(|error| match error {
+            error if error.is_disk_full() => Unfetched::NoRoom,
+            Error::Closed => Unfetched::Waiting,
+            error => {
+                self.storage.exit.fail(error);
+                Unfetched::Waiting
+            }
+        })
     }
 
     async fn ask_for_file(

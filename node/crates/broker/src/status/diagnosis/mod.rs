@@ -7,16 +7,22 @@
 //!
 //! Disks are looked at first, and on every node. The leader sees a follower's slow disk only as a
 //! slow quorum, which says nothing of the cause.
+//!
+//! Some troubles cost appends nothing yet, and fill a disk or lose a file if they last. These *risks*
+//! make a cluster "degraded" at best, and are also named after any worse word.
 
+mod archive;
+mod culprits;
+mod disks;
 #[cfg(test)]
 mod tests;
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use raftlog_proto::v1::{Disk, NodeStatus, Role, StatusResponse};
-use raftlog_runtime::disk::{flush_micros, write_micros};
-use raftlog_runtime::format::{counted, listed, time};
+use culprits::Culprits;
+use disks::{disk_troubles, trouble_that_delays_appends};
+use raftlog_proto::v1::{NodeStatus, Role, StatusResponse};
+use raftlog_runtime::format::{counted, time};
 use raftlog_runtime::stage::Stage;
 use raftlog_shard::peer_api::laggard::Cause;
 use raftlog_shard::peers::StrayClock;
@@ -25,7 +31,6 @@ use raftlog_store::queue::Figures;
 
 /// Several times what a loaded, healthy cluster spends in any stage.
 const SLOW_US: u64 = 30_000;
-const STUCK_US: u64 = 1_000_000;
 /// More entries than can be in flight.
 const FAR_BEHIND_ENTRIES: u64 = 1000;
 
@@ -77,24 +82,31 @@ pub(super) fn diagnose(status: &StatusResponse, findings: &Findings) -> String {
             "positions are short of room: delete the groups that are no longer used".to_owned()
         }),
     ];
-    let parts = [diagnose_nodes(status, findings)].into_iter().chain(remarks.into_iter().flatten());
-    parts.collect::<Vec<_>>().join("; ")
+    let mut parts = vec![diagnose_nodes(status, findings)];
+    parts.extend(archive::remarks(&status.nodes));
+    parts.extend(remarks.into_iter().flatten());
+    parts.join("; ")
 }
 
 /// Tries each first word, from the worst to "healthy".
 fn diagnose_nodes(status: &StatusResponse, findings: &Findings) -> String {
     let nodes = &status.nodes[..];
+    let risks = joined(disks::shortages(nodes).chain(archive::risks(nodes)));
+    let losses = joined(archive::losses(nodes));
     if let Some(who) = Culprits::matching(nodes, |node| node.differs) {
-        return format!("diverged: {} not hold what the leader holds", who.that("does", "do"));
+        let differing = format!("{} not hold what the leader holds", who.that("does", "do"));
+        return sentence("diverged", [Some(differing), losses, risks]);
     }
-    if let Some(who) = Culprits::matching(nodes, |node| node.is_damaged) {
+    let segments = Culprits::matching(nodes, |node| node.is_damaged).map(|who| {
         let has = who.that("has", "have");
-        return format!("damaged: {has} a segment that cannot be repaired yet; see the log there");
+        format!("{has} a segment that cannot be repaired yet; see the log there")
+    });
+    if segments.is_some() || losses.is_some() {
+        return sentence("damaged", [segments, losses, unreachable(nodes), risks]);
     }
 
     let leader = nodes.iter().find(|node| Some(&node.name) == status.leader.as_ref());
-    let unreachable = Culprits::matching(nodes, |node| node.role() == Role::Unreachable);
-    let unreachable = unreachable.map(|who| format!("{} unreachable", who.that("is", "are")));
+    let unreachable = unreachable(nodes);
     let troubles = disk_troubles(nodes, leader);
     let disks = joined(troubles.iter().map(|(trouble, who)| trouble.describe(who)));
     let clocks = findings.stray_clocks.iter().map(StrayClock::to_string);
@@ -107,19 +119,19 @@ fn diagnose_nodes(status: &StatusResponse, findings: &Findings) -> String {
         } else {
             "no leader has a quorum"
         };
-        return sentence("down", [Some(cause.to_owned()), unreachable, disks, mismatches]);
+        return sentence("down", [Some(cause.to_owned()), unreachable, disks, mismatches, risks]);
     };
     if let Some(trouble) = trouble_that_delays_appends(nodes, leader, &troubles) {
-        return sentence(trouble.word(), [disks, unreachable, laggards, mismatches]);
+        return sentence(trouble.word(), [disks, unreachable, laggards, mismatches, risks]);
     }
     let at_risk = if leader.is_async { ", so a power cut would lose more" } else { "" };
     let disks = disks.map(|text| format!("{text}, which appends do not wait for{at_risk}"));
     if let Some(stage) = slow_stage(leader) {
-        return sentence("slow", [Some(stage), disks, unreachable, laggards, mismatches]);
+        return sentence("slow", [Some(stage), disks, unreachable, laggards, mismatches, risks]);
     }
     let learners = Culprits::matching(nodes, |node| node.role() == Role::Learner);
     let learners = learners.map(|who| format!("{} not vote yet", who.that("does", "do")));
-    let clauses = [disks, unreachable, learners, laggards, mismatches];
+    let clauses = [disks, unreachable, learners, laggards, mismatches, risks];
     if clauses.iter().any(Option::is_some) {
         return sentence("degraded", clauses);
     }
@@ -129,48 +141,9 @@ fn diagnose_nodes(status: &StatusResponse, findings: &Findings) -> String {
     }
 }
 
-/// The nodes whose disks are in trouble, by each disk's worst trouble.
-fn disk_troubles<'a>(
-    nodes: &'a [NodeStatus],
-    leader: Option<&NodeStatus>,
-) -> BTreeMap<DiskTrouble, Culprits<'a>> {
-    // An append that arrives during a sync waits for two, so a disk can be the cause of a slow
-    // stage without being as slow itself.
-    let mean = leader.and_then(|leader| leader.latest?.mean);
-    let slow_us = match mean.map(|mean| mean.flush_us + mean.quorum_us) {
-        Some(wait_us) if wait_us >= SLOW_US => SLOW_US.min(wait_us / 3),
-        _ => SLOW_US,
-    };
-    let mut troubles = BTreeMap::<_, Culprits<'_>>::new();
-    for node in nodes {
-        let worst = node.disk.as_ref().and_then(|disk| DiskTrouble::of(disk, slow_us));
-        if let Some((trouble, figure)) = worst {
-            troubles.entry(trouble).or_default().0.push((&node.name, figure));
-        }
-    }
-    troubles
-}
-
-/// The worst trouble of the disks that appends wait for: the leader's, and those of just enough of
-/// its best followers to make a majority. In the async mode, appends wait for no flush.
-fn trouble_that_delays_appends(
-    nodes: &[NodeStatus],
-    leader: &NodeStatus,
-    troubles: &BTreeMap<DiskTrouble, Culprits<'_>>,
-) -> Option<DiskTrouble> {
-    let is_awaited = |trouble: &DiskTrouble| !(leader.is_async && trouble.is_flushing());
-    let trouble_of = |node| {
-        let found =
-            troubles.iter().find(|(trouble, who)| is_awaited(trouble) && who.contains(node));
-        found.map(|(trouble, _)| *trouble)
-    };
-    let voters = || nodes.iter().filter(|node| node.role() != Role::Learner);
-    let followers =
-        voters().filter(|voter| voter.name != leader.name && voter.role() != Role::Unreachable);
-    let mut best_first = Vec::from_iter(followers.map(trouble_of));
-    best_first.sort_by_key(|trouble| trouble.map(Reverse));
-    let needed_followers = best_first.into_iter().take(voters().count() / 2);
-    needed_followers.chain([trouble_of(leader)]).flatten().min()
+fn unreachable(nodes: &[NodeStatus]) -> Option<String> {
+    let who = Culprits::matching(nodes, |node| node.role() == Role::Unreachable)?;
+    Some(format!("{} unreachable", who.that("is", "are")))
 }
 
 /// Names the stage in which the leader's appends spend the most time, if that stage is slow.
@@ -222,89 +195,4 @@ fn joined(clauses: impl Iterator<Item = String>) -> Option<String> {
 
 fn sentence<const N: usize>(word: &str, clauses: [Option<String>; N]) -> String {
     format!("{word}: {}", clauses.into_iter().flatten().collect::<Vec<_>>().join("; "))
-}
-
-/// What can be wrong with a disk, worst first.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum DiskTrouble {
-    Full,
-    StuckWriting,
-    StuckFlushing,
-    SlowToWrite,
-    SlowToFlush,
-}
-
-impl DiskTrouble {
-    /// A disk's worst trouble, and the figure that shows it.
-    fn of(disk: &Disk, slow_us: u64) -> Option<(Self, u64)> {
-        let troubles = [
-            (Self::Full, disk.is_full.into(), 1),
-            (Self::StuckWriting, disk.writing_us, STUCK_US),
-            (Self::StuckFlushing, disk.flushing_us, STUCK_US),
-            (Self::SlowToWrite, write_micros(disk), slow_us),
-            (Self::SlowToFlush, flush_micros(disk).unwrap_or(0), slow_us),
-        ];
-        let worst = troubles.into_iter().find(|(_, figure, limit)| figure >= limit);
-        worst.map(|(trouble, figure, _)| (trouble, figure))
-    }
-
-    fn word(self) -> &'static str {
-        match self {
-            Self::Full => "full",
-            Self::StuckWriting | Self::StuckFlushing => "stuck",
-            Self::SlowToWrite | Self::SlowToFlush => "slow",
-        }
-    }
-
-    fn is_flushing(self) -> bool {
-        matches!(self, Self::StuckFlushing | Self::SlowToFlush)
-    }
-
-    fn describe(self, who: &Culprits<'_>) -> String {
-        let has = who.that("has", "have");
-        let takes = who.that("takes", "take");
-        let time = who.figure(time);
-        match self {
-            Self::Full => format!("{} out of disk space", who.that("is", "are")),
-            Self::StuckWriting => format!("{has} been writing to the page cache for {time}"),
-            Self::StuckFlushing => format!("{has} been flushing for {time}"),
-            Self::SlowToWrite => format!("{takes} {time} to write to the page cache"),
-            Self::SlowToFlush => format!("{takes} {time} to flush"),
-        }
-    }
-}
-
-/// The names of the nodes that have one kind of trouble, each with its figure.
-#[derive(Default)]
-struct Culprits<'a>(Vec<(&'a str, u64)>);
-
-impl<'a> Culprits<'a> {
-    /// The nodes that have a figure, if there are any.
-    fn among(nodes: &'a [NodeStatus], figure: impl Fn(&NodeStatus) -> Option<u64>) -> Option<Self> {
-        let found = nodes.iter().filter_map(|node| Some((node.name.as_str(), figure(node)?)));
-        let found = Vec::from_iter(found);
-        (!found.is_empty()).then_some(Self(found))
-    }
-
-    /// Like [`Self::among`], for a trouble that has no figure.
-    fn matching(nodes: &'a [NodeStatus], test: impl Fn(&NodeStatus) -> bool) -> Option<Self> {
-        Self::among(nodes, |node| test(node).then_some(0))
-    }
-
-    fn contains(&self, node: &NodeStatus) -> bool {
-        self.0.iter().any(|(name, _)| *name == node.name)
-    }
-
-    /// The names with a verb that agrees: "n2 takes", or "n2 and n3 take".
-    fn that(&self, one: &str, several: &str) -> String {
-        let names: Vec<&str> = self.0.iter().map(|(name, _)| *name).collect();
-        format!("{} {}", listed(&names), if names.len() == 1 { one } else { several })
-    }
-
-    /// The worst figure, with "up to" if the others are not near it.
-    fn figure(&self, show: impl Fn(u64) -> String) -> String {
-        let worst = self.0.iter().map(|(_, figure)| *figure).max().unwrap_or(0);
-        let differ = self.0.iter().any(|(_, figure)| *figure < worst - worst / 4);
-        format!("{}{}", if differ { "up to " } else { "" }, show(worst))
-    }
 }

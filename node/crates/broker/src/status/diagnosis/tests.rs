@@ -1,6 +1,6 @@
 //! The verdict for each kind of trouble, word for word.
 
-use raftlog_proto::v1::{Second, Timings};
+use raftlog_proto::v1::{ArchiveStatus, Disk, Second, Timings};
 
 use super::*;
 
@@ -172,4 +172,105 @@ fn a_cluster_with_no_leader_is_down_with_its_missing_nodes_named() {
         status.nodes[1..].iter_mut().for_each(|node| node.set_role(Role::Unreachable));
     });
     assert_eq!(down, "down: no leader has a quorum; n2 and n3 are unreachable");
+}
+
+fn archive_of(status: &mut StatusResponse, node: usize) -> &mut ArchiveStatus {
+    status.nodes[node].archive.get_or_insert_default()
+}
+
+#[test]
+fn a_lost_file_is_named_once_with_its_cure() {
+    let verdict = verdict_after(|status| {
+        for node in 0..3 {
+            archive_of(status, node).lost_files = vec!["7-a.arc".into()];
+            archive_of(status, node).lacking_files = 1;
+        }
+    });
+    let expected = "damaged: no node has a good copy of 7-a.arc: put a copy back into a node's \
+                    archive folder, or see `raftlog archive give-up`";
+    assert_eq!(verdict, expected);
+}
+
+#[test]
+fn of_many_bad_objects_the_first_few_are_named() {
+    let verdict = verdict_after(|status| {
+        archive_of(status, 0).bad_objects = vec!["1-a.arc".into(), "4-d.arc".into()];
+        archive_of(status, 2).bad_objects = vec!["2-b.arc".into(), "3-c.arc".into()];
+    });
+    let expected = "damaged: the bucket has no good copy of 1-a.arc, 2-b.arc, 3-c.arc and others: put \
+                    a copy back into the bucket, or see `raftlog archive give-up`";
+    assert_eq!(verdict, expected);
+}
+
+#[test]
+fn nodes_that_say_the_same_of_the_bucket_share_a_clause() {
+    let verdict = verdict_after(|status| {
+        archive_of(status, 0).bucket_trouble = "s3://b/p: access denied".into();
+        archive_of(status, 1).bucket_trouble = "s3://b/p: access denied".into();
+        archive_of(status, 2).bucket_trouble = "s3://b/p: no answer within 10 s".into();
+    });
+    let expected = "degraded: n1 and n2 have trouble with the bucket (s3://b/p: access denied); \
+                    n3 has trouble with the bucket (s3://b/p: no answer within 10 s)";
+    assert_eq!(verdict, expected);
+}
+
+#[test]
+fn the_bucket_is_named_after_any_worse_word() {
+    let with_bucket_down = |change: fn(&mut StatusResponse)| {
+        let verdict = verdict_after(|status| {
+            archive_of(status, 0).bucket_trouble = "s3://b: refused".into();
+            change(status);
+        });
+        assert!(
+            verdict.ends_with("; n1 has trouble with the bucket (s3://b: refused)"),
+            "{verdict}"
+        );
+        verdict.split(':').next().unwrap().to_owned()
+    };
+    assert_eq!(with_bucket_down(|status| status.nodes[0].disk = flushes_in(50)), "slow");
+    assert_eq!(with_bucket_down(|status| status.leader = None), "down");
+    assert_eq!(with_bucket_down(|status| status.nodes[1].is_damaged = true), "damaged");
+    assert_eq!(with_bucket_down(|status| status.nodes[1].differs = true), "diverged");
+}
+
+#[test]
+fn a_disk_is_short_until_it_is_full() {
+    let short = Disk { is_short: true, free_bytes: Some(3 << 30), ..Disk::default() };
+    assert_eq!(
+        verdict_after(|status| status.nodes[1].disk = Some(short)),
+        "degraded: n2 is running short of disk space, with 3.0 GiB free"
+    );
+    assert_eq!(
+        verdict_after(|status| status.nodes[0].disk = Some(Disk { is_full: true, ..short })),
+        "full: n1 is out of disk space"
+    );
+}
+
+#[test]
+fn a_node_that_lacks_files_is_named() {
+    assert_eq!(
+        verdict_after(|status| archive_of(status, 2).lacking_files = 4),
+        "degraded: n3 lacks 4 files of the archive"
+    );
+}
+
+#[test]
+fn what_is_left_to_do_after_a_restore_leaves_the_first_word_alone() {
+    let with_inherited = |files| {
+        verdict_after(|status| {
+            archive_of(status, 0).inherited_files = files;
+            archive_of(status, 0).unreleased_clusters = vec!["old".into()];
+        })
+    };
+    assert_eq!(
+        with_inherited(2),
+        "healthy: no appends in the last 10 s; still copying 2 files inherited from a former cluster; \
+         the objects of the former cluster old may hold records that were erased since: once the \
+         copying is done and that cluster is gone for good, run `raftlog bucket release old`"
+    );
+    assert_eq!(
+        with_inherited(0),
+        "healthy: no appends in the last 10 s; the objects of the former cluster old may hold records \
+         that were erased since: once that cluster is gone for good, run `raftlog bucket release old`"
+    );
 }

@@ -54,12 +54,10 @@ async fn disk(one_in: u64) {
             break;
         }
     }
-    let freed = 2000.0 + copied - node.metric("raftlog_log_bytes").await.unwrap() / MIB;
+    let live_mib = kept_mib + 32.0;
     println!(
-        "{:.0} MiB live: the folder has {at_the_end:.0} MiB at the last append and {:.0} MiB at rest; {:.2} bytes copied for each freed",
-        kept_mib + 32.0,
-        folder_mib(),
-        copied / (freed - copied)
+        "{live_mib:.0} MiB live: the folder has {at_the_end:.0} MiB at the last append and {:.0} MiB at rest; {copied:.0} MiB were copied",
+        folder_mib()
     );
 }
 
@@ -82,7 +80,7 @@ async fn bulk() {
         let goal = client.start_cleaning().await.unwrap();
         let before = copied_mib(&cluster).await;
         ratios.push(rate().await / alone);
-        copy_rates.push((copied_mib(&cluster).await - before) / 3.0);
+        copy_rates.push((copied_mib(&cluster).await - before) / length.as_secs_f64());
         let remaining = client.describe_cleaning(Some(goal)).await.unwrap().remaining_bytes;
         assert!(remaining > 0, "the cleaner did not run to the end of the round");
         client.delete_topic("t").await.unwrap();
@@ -124,7 +122,7 @@ async fn compaction(keys: u64) {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    for one_in in [u64::MAX, 100, 5] {
+    for one_in in [u64::MAX, 100, 5, 2] {
         disk(one_in).await;
     }
     bulk().await;

@@ -1,4 +1,4 @@
-//! The cleaner frees the disk, and what it moves stays what it was.
+//! The cleaner frees the disk, and what it copies stays what it was.
 
 use cluster_tests::grpc::*;
 use cluster_tests::{Cluster, NO_LIMIT, Node, Process, raftlog, run, wait_until};
@@ -48,7 +48,7 @@ async fn a_small_topic_that_is_kept_for_ever_does_not_pin_its_neighbours_bytes()
 }
 
 #[tokio::test]
-async fn a_moved_record_keeps_its_age() {
+async fn an_archived_record_keeps_its_age() {
     let cluster = Cluster::of(1).start().await;
     cluster.run("topic create t --max-age 1h", "").await.ok();
     cluster.run("append t", "old").await.ok();
@@ -56,7 +56,7 @@ async fn a_moved_record_keeps_its_age() {
     assert_eq!(cluster.run("read t", "").await.ok(), "old\n");
     cluster.run("topic update t --max-age 200ms --yes", "").await.ok();
     let node = &cluster.nodes[0];
-    wait_until("the segment to go", async || node.files("commitlog", "seg").is_empty()).await;
+    wait_until("the file to go", async || node.files("archive", "arc").is_empty()).await;
     assert_eq!(cluster.run("read t", "").await.ok(), "");
 }
 
@@ -177,7 +177,7 @@ async fn after_a_clean_an_erased_record_is_in_no_file_and_no_backup() {
 
     let leader = cluster.leader().await;
     let mut clean = Process::spawn(&mut cluster.command("clean"));
-    wait_until("a first move", async || {
+    wait_until("a first file", async || {
         cluster.nodes[leader].count("cleaner_copied_bytes").await > 0
     })
     .await;
@@ -225,9 +225,11 @@ async fn an_erased_record_leaves_the_disk_unasked() {
 }
 
 #[tokio::test]
-async fn recover_names_the_offsets_whose_moves_the_survivor_lacks() {
+async fn recover_names_the_offsets_whose_files_the_survivor_has_not_heard_of() {
     let mut cluster = Cluster::of(1).start().await;
     cluster.run("append t", "a\nb\n").await.ok();
+    // It stays in the log, so that the snapshot is from before the records were archived.
+    cluster.run("append later --delay 1h", "pending").await.ok();
     cluster.run("clean", "").await.ok();
     let node = &mut cluster.nodes[0];
     node.stop().await;

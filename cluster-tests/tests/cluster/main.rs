@@ -6,6 +6,7 @@
 //! fail. A scenario with a slow set-up stays one test, which is named for its overall promise.
 
 mod api;
+mod archive;
 mod backups;
 mod bootstrap;
 mod bucket_client;

@@ -9,8 +9,6 @@ pub mod compaction;
 pub mod erasure;
 mod garbage;
 mod task;
-#[cfg(test)]
-mod tests;
 
 pub use build::{Built, FileBuilder, SMALL_FILE_BYTES, max_file_bytes};
 pub use task::{Task, Work};

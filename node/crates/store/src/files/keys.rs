@@ -105,3 +105,55 @@ impl<S: KeySource> KeyPages<S> {
         Ok(keys)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    impl KeySource for Bytes {
+        type Error = u32;
+
+        fn read(&self, range: Range<u32>) -> Result<Bytes, u32> {
+            Ok(self.slice(range.start as usize..range.end as usize))
+        }
+
+        fn damaged_at(&self, position: u32) -> u32 {
+            position
+        }
+    }
+
+    const FILE: FileId = FileId { built_at: 1, random: 2 };
+
+    /// Forty pages, in which each hash has a thousand records.
+    fn encoded() -> Vec<u8> {
+        let mut encoded = Vec::new();
+        put(
+            &mut encoded,
+            FILE,
+            (0..20_000).map(|offset| (KeyHash(offset % 20 * 2), offset)).collect(),
+        );
+        encoded
+    }
+
+    fn offsets_of(encoded: Vec<u8>, hash: u32) -> Result<Vec<u32>, u32> {
+        let pages =
+            KeyPages { file: FILE, bytes: encoded.len() as u32, source: Bytes::from(encoded) };
+        let mut offsets = Vec::new();
+        pages.visit(&[KeyHash(hash)].into(), |offset| offsets.push(offset)).map(|()| offsets)
+    }
+
+    #[test]
+    fn a_hash_is_found_across_pages() {
+        for hash in 0..42 {
+            let expected = Vec::from_iter((0..20_000).filter(|offset| offset % 20 * 2 == hash));
+            assert_eq!(offsets_of(encoded(), hash), Ok(expected));
+        }
+    }
+
+    #[test]
+    fn a_damaged_page_is_an_error_and_not_a_miss() {
+        let mut encoded = encoded();
+        encoded[PAGE_BYTES as usize + 1] ^= 1;
+        assert_eq!(offsets_of(encoded, 0), Err(PAGE_BYTES));
+    }
+}

@@ -20,8 +20,11 @@ pub struct Selection {
     pub before: Option<u64>,
     /// Only the records with this key.
     pub key: Option<Vec<u8>>,
-    /// A large partition's erased records may count until they have been cleaned. That is quicker.
+    /// A large partition's erased records may count until they have been cleaned. That is quicker. What
+    /// would need the bucket is estimated.
     pub is_rough: bool,
+    /// Also find what the selected partitions take on each node's disk, and in the bucket.
+    pub with_stored_bytes: bool,
 }
 
 impl Client {
@@ -41,7 +44,7 @@ impl Client {
     /// # Ok(()) });
     /// ```
     pub async fn create_topic(&self, topic: &str, settings: TopicSettings) -> Result<(), Error> {
-        self.check_compression_is_known(settings.compression()).await?;
+        self.check_settings_are_known(&settings).await?;
         let request = CreateTopicRequest { topic: topic.to_owned(), settings: Some(settings) };
         let call =
             |node: Arc<Node>, request| async move { node.topics().create_topic(request).await };
@@ -72,7 +75,8 @@ impl Client {
         self.call_for_page(request, call).await
     }
 
-    /// Counts records. That takes longer the more batches there are.
+    /// Counts records. That takes longer the more batches there are. If a count needs the bucket and
+    /// that does not answer, the amount says that it is an estimate.
     pub async fn measure_topic(&self, topic: &str, selection: Selection) -> Result<Amount, Error> {
         let request = MeasureTopicRequest {
             topic: topic.to_owned(),
@@ -80,6 +84,7 @@ impl Client {
             before_offset: selection.before,
             key: selection.key.map(Into::into),
             rough: selection.is_rough,
+            with_stored_bytes: selection.with_stored_bytes,
         };
         let call =
             |node: Arc<Node>, request| async move { node.topics().measure_topic(request).await };
@@ -88,7 +93,7 @@ impl Client {
 
     /// Changes the settings that are present.
     pub async fn update_topic(&self, topic: &str, settings: TopicSettings) -> Result<(), Error> {
-        self.check_compression_is_known(settings.compression()).await?;
+        self.check_settings_are_known(&settings).await?;
         let call =
             |node: Arc<Node>, request| async move { node.topics().update_topic(request).await };
         let update = |revision| {

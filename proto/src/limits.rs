@@ -39,6 +39,8 @@ pub const REASON_BYTES: usize = 1 << 10;
 
 /// How far ahead `deliver_at_ms` may be: 30 days.
 pub const DELAY_MS: usize = 30 * 24 * 3600 * 1000;
+/// The longest time that a topic's setting has. As a local age, it keeps records on the disks while those have room.
+pub const FOR_EVER_MS: u64 = i64::MAX as u64;
 
 /// Refuses a `size` above `limit` as `TOO_LARGE`. `unit` is for the message: "bytes", "records".
 #[inline]

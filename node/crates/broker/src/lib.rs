@@ -65,8 +65,8 @@ pub use subscriptions::{
     ReceiveRequest, Settlement, SubscriptionPlan, Subscriptions, require_worker,
 };
 pub use topics::{
-    Change, DEFAULT_KEEP_TOMBSTONES_MS, Figures, NamedProducer, Overview, ProducerInfo, Selection,
-    SettingsChange, TopicAdmin,
+    Change, DEFAULT_KEEP_TOMBSTONES_MS, Figures, Measurement, NamedProducer, Overview,
+    ProducerInfo, Selection, SettingsChange, TopicAdmin, kafka_times,
 };
 pub use transact::Transactions;
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use raftlog_proto::limits::FOR_EVER_MS;
 use raftlog_proto::v1::{Compression, NodeStatus, Role, TopicSettings};
 
 use crate::disk::flush_micros;
@@ -82,6 +83,13 @@ pub fn retention(settings: &TopicSettings) -> String {
         settings
             .keep_tombstones_ms
             .map(|keep| format!("compacted, with tombstones kept for {}", time(keep))),
+        settings
+            .compact_within_ms
+            .map(|within| format!("superseded records gone within {}", time(within))),
+        settings.local_age_ms.map(|age| match age {
+            FOR_EVER_MS.. => "local while the disks have room".to_owned(),
+            _ => format!("local for {}", time(age)),
+        }),
     ];
     Vec::from_iter(facts.into_iter().flatten()).join(", ")
 }

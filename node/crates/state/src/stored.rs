@@ -30,6 +30,8 @@ impl From<TopicSettings> for v1::TopicSettings {
             keep_tombstones_ms: settings.keep_tombstones_ms,
             node_retention: !settings.has_own_retention,
             compression: compression_of(settings.fixed_codec()).into(),
+            compact_within_ms: settings.compact_within_ms,
+            local_age_ms: settings.local_age_ms,
         }
     }
 }

@@ -1,36 +1,20 @@
-//! Describing and measuring topics, their partitions and their producers.
+//! Describing topics, their partitions and their producers.
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use raftlog_cluster::router::{Consistency, ShardId, Target};
-use raftlog_core::Offset;
 use raftlog_proto::limits;
 use raftlog_runtime::auth::{Caller, Right};
-use raftlog_runtime::budgets::Resource;
 use raftlog_runtime::error::Error;
 use raftlog_state::entry::request::ProducerView;
-use raftlog_state::limits::MAX_KEY_BYTES;
 use raftlog_state::{Partition, Producer};
-use raftlog_store::Store;
-use raftlog_store::read::seek::{self, Amount};
 
-use crate::keys::check_key;
 use crate::listing::Listing;
-use crate::metadata::{MetadataView, select_of_topic, visible_partitions};
+use crate::metadata::{MetadataView, visible_partitions};
 use crate::topics::TopicAdmin;
 
 /// Few, because each producer may have appended to a thousand partitions.
 const MAX_PRODUCERS_PER_PAGE: u32 = 100;
-
-/// Which of a topic's records to count.
-pub struct Selection {
-    pub partition: Option<u32>,
-    pub before: Option<Offset>,
-    pub key: Option<Bytes>,
-    /// See [`seek::measure_roughly`].
-    pub is_rough: bool,
-}
 
 /// How far a producer has got in one partition. Both figures are zero for a new producer.
 #[derive(Default)]
@@ -101,45 +85,6 @@ impl TopicAdmin {
             Listing::take(shown.cloned(), page_size, |partition| partition.name.to_string())
         };
         Ok(self.node.budgets().work.spawn_listing(list).await)
-    }
-
-    /// Counts the selected records of a topic. Also returns how many delayed batches are pending in
-    /// the selected partitions.
-    pub async fn measure(
-        &self,
-        caller: &Caller,
-        name: &str,
-        selection: Selection,
-    ) -> Result<(Amount, u64), Error> {
-        let access = self.node.authenticate(caller)?;
-        let Selection { partition: number, before, key, is_rough } = selection;
-        // A count tells whether a key is there.
-        let needs_reading = key.is_some() && !access.allows(Right::Admin);
-        access.require(if needs_reading { Right::Read(name) } else { Right::See(name) })?;
-        limits::check_name("topic", name)?;
-        if let Some(key) = &key {
-            check_key(key, MAX_KEY_BYTES)?;
-        }
-        let shard = self.router.latest(ShardId::Catalog).await?;
-        let partitions = select_of_topic(&shard, name, number, before)?;
-        let count = move |store: &Arc<Store>| {
-            let mut amount = Amount::default();
-            for partition in &partitions {
-                let end = before.unwrap_or(partition.end);
-                amount += match &key {
-                    Some(key) => seek::measure_key(store, partition, key, end)?,
-                    None if is_rough => {
-                        seek::measure_roughly(store, partition, partition.first..end)?
-                    }
-                    None => seek::measure(store, partition, partition.first..end)?,
-                };
-            }
-            let schedule = store.state().schedule.clone();
-            let delayed: usize =
-                partitions.iter().map(|partition| schedule.count_in(partition.id)).sum();
-            Ok((amount, delayed as u64))
-        };
-        shard.search_aside(Resource::Count, count).await
     }
 
     /// The topic's producers whose chosen ids begin with `prefix`. A page's token is its last id.

@@ -11,13 +11,16 @@
 
 mod delayed;
 mod describe;
+pub mod kafka_times;
+mod measure;
 mod overview;
 mod settings;
 
 use std::sync::Arc;
 
 use bytes::Bytes;
-pub use describe::{NamedProducer, ProducerInfo, Selection};
+pub use describe::{NamedProducer, ProducerInfo};
+pub use measure::{Measurement, Selection};
 pub use overview::{Figures, Overview};
 use raftlog_cluster::Node;
 use raftlog_cluster::router::{Router, ShardId};
@@ -61,6 +64,11 @@ pub enum Change {
 impl TopicAdmin {
     pub(crate) fn new(node: Arc<Node>) -> Self {
         Self { router: Router::new(node.clone()), node }
+    }
+
+    /// Whether this node has a bucket for old records to go to.
+    pub fn has_bucket(&self) -> bool {
+        self.node.config().bucket.url.is_some()
     }
 
     /// What the caller's change would make of a topic that has the settings `before`. Nothing
@@ -164,7 +172,13 @@ impl TopicAdmin {
         let mut key_crc32c = None;
         let kind = match change {
             Change::Update(change) => {
-                topic_change::Kind::Update(change.applied_to(name, topic.settings)?)
+                let mut settings = change.applied_to(name, topic.settings)?;
+                if let Some(before) = topic.configs.as_deref() {
+                    let left = kafka_times::left_by(change, before);
+                    settings = kafka_times::filled_in(settings, &left);
+                    configs = (left != *before).then_some(left);
+                }
+                topic_change::Kind::Update(settings)
             }
             Change::Replace(settings, values) => {
                 configs.clone_from(values);

@@ -1,9 +1,10 @@
-//! How large and how busy a topic is, at a cost that does not grow with the topic.
+//! How large and how busy a topic is, at a cost that does not grow with the topic. Nothing here waits for the bucket.
 
 use std::sync::Arc;
 
 use raftlog_runtime::budgets::Resource;
 use raftlog_runtime::error::Error;
+use raftlog_state::archive::Sizes;
 use raftlog_state::{Partition, Topic};
 use raftlog_store::Store;
 use raftlog_store::read::seek::{self, Amount};
@@ -11,10 +12,10 @@ use raftlog_store::unreadable::Unreadable;
 
 use crate::metadata::MetadataView;
 use crate::topics::TopicAdmin;
+use crate::topics::measure::{SAMPLED_BATCHES, unless_in_bucket};
 
 /// A topic with more offsets is sampled.
 const MAX_COUNTED_OFFSETS: u64 = 10_000;
-const SAMPLED_BATCHES: u64 = 512;
 /// In a list of topics, a topic with more partitions that have records has only so many of them looked at.
 const SAMPLED_PARTITIONS: usize = 16;
 const RATE_WINDOW_SECONDS: i64 = 60;
@@ -32,6 +33,8 @@ pub struct Figures {
 pub struct Overview {
     pub partition: Partition,
     pub figures: Figures,
+    /// The local bytes are an estimate if those of the figures are.
+    pub stored: Sizes,
 }
 
 impl TopicAdmin {
@@ -46,11 +49,15 @@ impl TopicAdmin {
         let window_start_ms = self.window_start_ms();
         let measure_all = move |store: &Arc<Store>| {
             let figures = measure(store, &Vec::from_iter(&partitions), window_start_ms)?;
-            let overview = |(partition, figures): (&Partition, _)| Overview {
-                partition: partition.clone(),
-                figures,
+            let batches = SAMPLED_BATCHES.div_ceil(partitions.len() as u64);
+            let overview = |(partition, figures): (&Partition, Figures)| {
+                let stored = match figures.are_bytes_estimated {
+                    true => estimate_stored_bytes(store, partition, batches)?,
+                    false => seek::stored_bytes(store, partition)?,
+                };
+                Ok(Overview { partition: partition.clone(), figures, stored })
             };
-            Ok(partitions.iter().zip(figures).map(overview).collect())
+            partitions.iter().zip(figures).map(overview).collect()
         };
         metadata.shard.search_aside(Resource::Listing, measure_all).await
     }
@@ -130,30 +137,59 @@ fn measure(
     partitions: &[&Partition],
     window_start_ms: i64,
 ) -> Result<Vec<Figures>, Unreadable> {
-    let is_estimate = offsets_in(partitions) > MAX_COUNTED_OFFSETS;
+    let is_small = offsets_in(partitions) <= MAX_COUNTED_OFFSETS;
     let figures = |partition: &&Partition| {
-        let amount = if is_estimate {
-            seek::estimate(
-                store,
-                partition,
-                partition.first..partition.end,
-                SAMPLED_BATCHES.div_ceil(partitions.len() as u64),
-            )?
-        } else {
-            seek::measure(store, partition, partition.first..partition.end)?
+        let offsets = partition.first..partition.end;
+        let counted = match is_small {
+            true => unless_in_bucket(seek::measure(store, partition, offsets.clone()))?,
+            false => None,
+        };
+        let batches = SAMPLED_BATCHES.div_ceil(partitions.len() as u64);
+        let amount = match counted {
+            Some(amount) => amount,
+            None => seek::estimate(store, partition, offsets, batches)?,
         };
         Ok(Figures {
             amount,
-            are_records_estimated: is_estimate && partition.has_gaps,
-            are_bytes_estimated: is_estimate,
+            are_records_estimated: counted.is_none() && (is_small || partition.has_gaps),
+            are_bytes_estimated: counted.is_none(),
             records_per_second: rate_of(store, partition, window_start_ms)?,
         })
     };
     partitions.iter().map(figures).collect()
 }
 
+/// Blocks. The state has the sizes of the files, so only the part in the log is sampled.
+fn estimate_stored_bytes(
+    store: &Store,
+    partition: &Partition,
+    batches: u64,
+) -> Result<Sizes, Unreadable> {
+    let archive = store.state().archive.clone();
+    let in_log = partition.first.max(archive.end_of(partition.id))..partition.end;
+    let mut sizes = archive.sizes_of(partition.id);
+    sizes.local_bytes += seek::estimate(store, partition, in_log, batches)?.bytes;
+    Ok(sizes)
+}
+
 /// Blocks.
 fn rate_of(store: &Store, partition: &Partition, window_start_ms: i64) -> Result<f64, Unreadable> {
-    let recent = partition.end.0 - seek::offset_at(store, partition, window_start_ms)?.0;
-    Ok(recent as f64 / RATE_WINDOW_SECONDS as f64)
+    let start = match unless_in_bucket(seek::offset_at(store, partition, window_start_ms))? {
+        Some(offset) => offset.0,
+        None => interpolate_offset(store, partition, window_start_ms),
+    };
+    Ok(partition.end.0.saturating_sub(start) as f64 / RATE_WINDOW_SECONDS as f64)
+}
+
+/// About which offset a time within one of the archive's files has, if the file's records came at an even rate.
+fn interpolate_offset(store: &Store, partition: &Partition, time_ms: i64) -> u64 {
+    let archive = store.state().archive.clone();
+    let mut files = archive.files_from(partition.id, partition.first);
+    let Some(file) = files.find(|file| file.last_timestamp_ms >= time_ms) else {
+        return archive.end_of(partition.id).0;
+    };
+    let span_ms = file.last_timestamp_ms.saturating_sub(file.first_timestamp_ms).max(1);
+    let share = time_ms.saturating_sub(file.first_timestamp_ms).max(0) as f64 / span_ms as f64;
+    let earlier = share * (file.end_offset - file.first_offset) as f64;
+    (file.first_offset + earlier as u64).max(partition.first.0)
 }

@@ -6,6 +6,8 @@ use raftlog_state::limits::MIN_RETAINED_BYTES;
 use raftlog_state::stored::{Codec, TopicSettings};
 
 pub const DEFAULT_KEEP_TOMBSTONES_MS: u64 = 24 * 3600 * 1000;
+/// A compaction takes several entries and a copy of a file, so a shorter deadline would not hold.
+pub(super) const MIN_COMPACT_WITHIN_MS: u64 = 1000;
 
 /// A setting that is `None` stays as it is.
 #[derive(Clone, Copy, Default)]
@@ -21,6 +23,10 @@ pub struct SettingsChange {
     pub node_retention: bool,
     /// `Unspecified` stays as it is too.
     pub compression: Compression,
+    /// Zero means the nodes' `cleaner.erase_within`.
+    pub compact_within_ms: Option<u64>,
+    /// Zero means the nodes' `bucket.local_age`.
+    pub local_age_ms: Option<u64>,
 }
 
 impl SettingsChange {
@@ -46,6 +52,9 @@ impl SettingsChange {
         if keep_tombstones_ms.is_some() && !is_compacted {
             return Err(Failure::invalid("keep_tombstones_ms", "is only for a compacted topic"));
         }
+        if let Some(within_ms) = self.compact_within_ms.filter(|&within_ms| within_ms > 0) {
+            check_compaction_deadline(within_ms, is_compacted, &before)?;
+        }
         let partitions = self.partitions.unwrap_or(before.partitions.max(1));
         check_partition_count(topic, before.partitions, partitions, is_compacted)?;
 
@@ -68,9 +77,31 @@ impl SettingsChange {
                 Compression::Unspecified => before.codec,
                 setting => Codec::of_setting(setting).map(Into::into),
             },
+            compact_within_ms: limit(self.compact_within_ms, before.compact_within_ms)
+                .filter(|&within_ms| is_compacted && within_ms < limits::FOR_EVER_MS),
+            local_age_ms: limit(self.local_age_ms, before.local_age_ms)
+                .map(|age_ms| age_ms.min(limits::FOR_EVER_MS)),
             ..before
         })
     }
+}
+
+fn check_compaction_deadline(
+    within_ms: u64,
+    is_compacted: bool,
+    settings: &TopicSettings,
+) -> Result<(), Failure> {
+    let min_lag_ms = settings.min_compaction_lag_ms.unwrap_or_default();
+    let problem = if !is_compacted {
+        "is only for a compacted topic".to_owned()
+    } else if within_ms < min_lag_ms {
+        format!("cannot be below the topic's min.compaction.lag.ms, which is {min_lag_ms}")
+    } else if within_ms < MIN_COMPACT_WITHIN_MS {
+        format!("must be at least {MIN_COMPACT_WITHIN_MS}, which is a second")
+    } else {
+        return Ok(());
+    };
+    Err(Failure::invalid("compact_within_ms", problem))
 }
 
 /// Checks that a topic may go from `before` partitions to `after`. A new topic had none before.
@@ -113,6 +144,8 @@ mod tests {
         keep_tombstones_ms: None,
         node_retention: false,
         compression: Compression::Unspecified,
+        compact_within_ms: None,
+        local_age_ms: None,
     };
     const COMPACTED: TopicSettings = TopicSettings {
         compact_within_ms: None,
@@ -171,6 +204,42 @@ mod tests {
         );
     }
 
+    const WITH_TIMES: TopicSettings =
+        TopicSettings { compact_within_ms: Some(5000), local_age_ms: Some(9), ..COMPACTED };
+
+    /// The compaction deadline and the local age that a change leaves of [`WITH_TIMES`].
+    fn times_after(change: SettingsChange) -> (Option<u64>, Option<u64>) {
+        let after = change.applied_to("t", WITH_TIMES).unwrap();
+        (after.compact_within_ms, after.local_age_ms)
+    }
+
+    #[test]
+    fn zero_gives_a_time_back_to_the_nodes() {
+        let deadline = SettingsChange { compact_within_ms: Some(0), ..NOTHING };
+        assert_eq!(times_after(deadline), (None, Some(9)));
+        let local_age = SettingsChange { local_age_ms: Some(0), ..NOTHING };
+        assert_eq!(times_after(local_age), (Some(5000), None));
+    }
+
+    #[test]
+    fn the_end_of_compaction_drops_its_deadline_and_keeps_the_local_age() {
+        for change in [
+            SettingsChange { compact: Some(false), ..NOTHING },
+            SettingsChange { node_retention: true, ..NOTHING },
+        ] {
+            assert_eq!(times_after(change), (None, Some(9)));
+        }
+    }
+
+    #[test]
+    fn a_compaction_deadline_may_equal_the_minimum_lag_but_not_be_below_it() {
+        let lagging = TopicSettings { min_compaction_lag_ms: Some(5000), ..COMPACTED };
+        let within = |within_ms| SettingsChange { compact_within_ms: Some(within_ms), ..NOTHING };
+        assert!(within(5000).applied_to("t", lagging).is_ok());
+        let refusal = within(4999).applied_to("t", lagging).unwrap_err();
+        assert_eq!(refusal.get("field"), Some("compact_within_ms"));
+    }
+
     #[test]
     fn a_bad_or_contradictory_setting_is_refused_by_its_field() {
         for (change, field) in [
@@ -188,6 +257,11 @@ mod tests {
             (
                 SettingsChange { compact: Some(false), keep_tombstones_ms: Some(1), ..NOTHING },
                 "keep_tombstones_ms",
+            ),
+            (SettingsChange { compact_within_ms: Some(999), ..NOTHING }, "compact_within_ms"),
+            (
+                SettingsChange { compact: Some(false), compact_within_ms: Some(1000), ..NOTHING },
+                "compact_within_ms",
             ),
         ] {
             assert_eq!(change.applied_to("t", COMPACTED).unwrap_err().get("field"), Some(field));

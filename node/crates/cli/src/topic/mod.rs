@@ -1,5 +1,6 @@
 //! `raftlog topic`: creates, changes, describes and deletes a topic.
 
+mod describe;
 mod losses;
 
 use std::ffi::OsString;
@@ -8,18 +9,14 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use clap::{Args, Subcommand, ValueEnum};
-use futures_util::{StreamExt, TryStreamExt, stream};
 use raftlog_client::{Amount, Client, Compression, Selection, TopicDetails, TopicSettings};
 use raftlog_proto::limits;
 use raftlog_runtime::config::values::{duration, or_none};
 use raftlog_runtime::config::{UsageError, retained_size};
 use raftlog_runtime::format::{compression, counted, retention};
-use serde_json::{Value, json};
 
 use crate::consent::Consent;
-use crate::output::{TextColumns, print, say, table};
-
-const CONCURRENT_MEASUREMENTS: usize = 8;
+use crate::output::say;
 
 #[derive(Subcommand)]
 pub enum Action {
@@ -85,7 +82,7 @@ pub struct Settings {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=limits::PARTITIONS as i64))]
     partitions: Option<u32>,
     /// Delete records that are older, such as 7d. With none, keep them for ever
-    #[arg(long, value_name = "DURATION", value_parser = max_age)]
+    #[arg(long, value_name = "DURATION", value_parser = millis_or_none)]
     max_age: Option<u64>,
     /// Trim each partition to no less than this, such as 10GiB, or none for no limit
     #[arg(long, value_name = "SIZE", value_parser = max_size)]
@@ -96,6 +93,13 @@ pub struct Settings {
     /// How long a tombstone outlives the records that it deleted [default: 1d]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     keep_tombstones: Option<Duration>,
+    /// Remove a superseded record within this time, such as 1h. With none, the nodes' cleaner.erase_within applies
+    #[arg(long, value_name = "DURATION", value_parser = millis_or_none)]
+    compact_within: Option<u64>,
+    /// With a bucket, keep older records only there: such as 6h, or forever. With none, the nodes' bucket.local_age
+    /// applies
+    #[arg(long, value_name = "DURATION", value_parser = local_age)]
+    local_age: Option<u64>,
     /// How new batches are stored. A new topic has `producer`
     #[arg(long, value_enum, value_name = "CODEC")]
     compression: Option<CompressionChoice>,
@@ -124,9 +128,13 @@ impl From<CompressionChoice> for Compression {
     }
 }
 
-/// In milliseconds. `none` gives 0, which means no limit.
-fn max_age(text: &str) -> Result<u64, String> {
+/// `none` gives 0, which takes the topic's own time away.
+fn millis_or_none(text: &str) -> Result<u64, String> {
     Ok(or_none(text, duration)?.map(millis).unwrap_or_default())
+}
+
+fn local_age(text: &str) -> Result<u64, String> {
+    if text.trim() == "forever" { Ok(limits::FOR_EVER_MS) } else { millis_or_none(text) }
 }
 
 /// In bytes. `none` gives 0, which means no limit.
@@ -149,6 +157,8 @@ impl Settings {
             keep_tombstones_ms: self.keep_tombstones.map(millis),
             node_retention: false,
             compression: self.compression.map_or(Compression::Unspecified, Into::into).into(),
+            compact_within_ms: self.compact_within,
+            local_age_ms: self.local_age,
         }
     }
 }
@@ -156,8 +166,11 @@ impl Settings {
 pub async fn run(client: Client, action: Action) -> Result<()> {
     match action {
         Action::Create { name, settings } => {
-            client.create_topic(&name, settings.to_message()).await?;
-            say!("created {name}: {}", summary(&client.topic_details(&name).await?));
+            let settings = settings.to_message();
+            client.create_topic(&name, settings).await?;
+            let details = client.topic_details(&name).await?;
+            say!("created {name}: {}", summary(&details));
+            note_missing_bucket(&settings, &details);
             Ok(())
         }
         Action::Update { name, settings, no_compact, node_retention, consent } => {
@@ -166,7 +179,7 @@ pub async fn run(client: Client, action: Action) -> Result<()> {
             update(&client, &name, TopicSettings { compact, node_retention, ..given }, consent)
                 .await
         }
-        Action::Describe { name, json } => describe(&client, &name, json).await,
+        Action::Describe { name, json } => describe::run(&client, &name, json).await,
         Action::Truncate { name, before, partition, consent } => {
             truncate(&client, &name, partition, before, consent).await
         }
@@ -195,7 +208,14 @@ async fn update(
     } else {
         say!("updated {name}: {}", summary(&after));
     }
+    note_missing_bucket(&settings, &after);
     Ok(())
+}
+
+fn note_missing_bucket(given: &TopicSettings, details: &TopicDetails) {
+    if given.local_age_ms() > 0 && !details.has_bucket {
+        say!("The cluster has no bucket, so the local age has no effect until bucket.url is set.");
+    }
 }
 
 async fn truncate(
@@ -270,7 +290,8 @@ fn selection(partition: Option<u32>, before: Option<u64>) -> Selection {
 }
 
 fn records(amount: &Amount) -> String {
-    format!("{} ({})", counted(amount.records, "record"), ByteSize(amount.bytes))
+    let about = if amount.is_estimate { "about " } else { "" };
+    format!("{about}{} ({})", counted(amount.records, "record"), ByteSize(amount.bytes))
 }
 
 fn delayed(amount: &Amount) -> Option<String> {
@@ -282,63 +303,4 @@ fn summary(details: &TopicDetails) -> String {
     let partitions = counted(details.partitions.len() as u64, "partition");
     let settings = details.settings.unwrap_or_default();
     format!("{partitions}, {}, compression: {}", retention(&settings), compression(&settings))
-}
-
-async fn describe(client: &Client, name: &str, json: bool) -> Result<()> {
-    let details = client.topic_details(name).await?;
-    let measure = |number| client.measure_topic(&details.name, selection(Some(number), None));
-    let numbers = stream::iter(0..details.partitions.len() as u32);
-    let amounts: Vec<Amount> =
-        numbers.map(measure).buffered(CONCURRENT_MEASUREMENTS).try_collect().await?;
-    if json {
-        print(as_json(&details, &amounts))?;
-    } else {
-        print(as_text(&details, &amounts))?;
-    }
-    Ok(())
-}
-
-/// `amounts` has what each partition holds.
-fn as_text(details: &TopicDetails, amounts: &[Amount]) -> String {
-    let partitions = details.partitions.iter().zip(amounts).enumerate();
-    let rows = partitions.map(|(number, (partition, amount))| {
-        [
-            number.to_string(),
-            amount.records.to_string(),
-            ByteSize(amount.bytes).to_string(),
-            partition.first_offset.to_string(),
-            partition.end_offset.to_string(),
-            amount.delayed_batches.to_string(),
-        ]
-    });
-    let rows =
-        table(["partition", "records", "size", "first", "end", "delayed"], TextColumns(1), rows);
-    format!("{}: {}\n\n{rows}", details.name, summary(details))
-}
-
-fn as_json(details: &TopicDetails, amounts: &[Amount]) -> Value {
-    let settings = details.settings.unwrap_or_default();
-    let partitions = details.partitions.iter().zip(amounts).enumerate();
-    let partitions = partitions.map(|(number, (partition, amount))| {
-        json!({
-            "partition": number,
-            "name": partition.name,
-            "first_offset": partition.first_offset,
-            "end_offset": partition.end_offset,
-            "records": amount.records,
-            "bytes": amount.bytes,
-            "delayed_batches": amount.delayed_batches,
-        })
-    });
-    json!({
-        "name": details.name,
-        "id": details.id,
-        "node_retention": settings.node_retention,
-        "max_age_ms": settings.max_age_ms.filter(|&limit| limit > 0),
-        "max_size_bytes": settings.max_bytes.filter(|&limit| limit > 0),
-        "compact": settings.compact,
-        "keep_tombstones_ms": settings.keep_tombstones_ms,
-        "compression": compression(&settings),
-        "partitions": partitions.collect::<Value>(),
-    })
 }

@@ -27,6 +27,8 @@ fn settings_change(settings: Option<v1::TopicSettings>) -> Result<SettingsChange
         keep_tombstones_ms: settings.keep_tombstones_ms,
         node_retention: settings.node_retention,
         compression: compression.map_err(|_| Error::unsupported("compression"))?,
+        compact_within_ms: settings.compact_within_ms,
+        local_age_ms: settings.local_age_ms,
     })
 }
 
@@ -67,6 +69,7 @@ impl TopicService for Handlers {
             revision: first.topic.revision,
             settings: Some(first.topic.settings.into()),
             partitions: partitions.into_iter().map(partition_message).collect(),
+            has_bucket: self.broker.topics.has_bucket(),
         }))
     }
 
@@ -81,15 +84,22 @@ impl TopicService for Handlers {
     }
 
     async fn measure_topic(&self, request: Request<v1::MeasureTopicRequest>) -> Answer<v1::Amount> {
-        let (caller, v1::MeasureTopicRequest { topic, partition, before_offset, key, rough }) =
-            caller_and_message(request);
-        let selection =
-            Selection { partition, before: before_offset.map(Offset), key, is_rough: rough };
-        let (amount, delayed) = self.broker.topics.measure(&caller, &topic, selection).await?;
+        let (caller, request) = caller_and_message(request);
+        let selection = Selection {
+            partition: request.partition,
+            before: request.before_offset.map(Offset),
+            key: request.key,
+            is_rough: request.rough,
+            wants_stored_bytes: request.with_stored_bytes,
+        };
+        let measured = self.broker.topics.measure(&caller, &request.topic, selection).await?;
         Ok(Response::new(v1::Amount {
-            records: amount.records,
-            bytes: amount.bytes,
-            delayed_batches: delayed,
+            records: measured.amount.records,
+            bytes: measured.amount.bytes,
+            delayed_batches: measured.delayed_batches,
+            local_bytes: measured.stored.local_bytes,
+            bucket_bytes: measured.stored.bucket_bytes,
+            is_estimate: measured.is_estimate,
         }))
     }
 

@@ -192,13 +192,15 @@ async fn render_topic(visit: &Visit, mut filter: RecordFilter) -> Result<Page, E
         h1 { (name) }
         p { (counted(partitions.len() as u64, "partition")) ", " (retention(&partitions[0].topic.settings.into())) ", compression: " (compression(&partitions[0].topic.settings.into())) }
         div class="scrolls" { table {
-            tr { th { "partition" } (figure_names()) th { "first offset" } th { "end offset" } }
+            tr { th { "partition" } (figure_names()) th { "first offset" } th { "end offset" } th title="On each node's disk" { "local" } th { "in the bucket" } }
             @for overview @ Overview { partition, .. } in &overviews {
                 tr {
                     td { a href=(url(&topic_url(name), &[("partition", &partition.number.to_string())])) { (partition.number) } }
                     (figures(&overview.figures))
                     td { (partition.first) }
                     td { (partition.end) }
+                    td { @if overview.figures.are_bytes_estimated { "about " } (ByteSize(overview.stored.local_bytes)) }
+                    td { (ByteSize(overview.stored.bucket_bytes)) }
                 }
             }
         } }

@@ -20,7 +20,8 @@ use raftlog_proto::limits;
 use raftlog_runtime::error::Error;
 pub use rules::{Rules, may_be_truncated, uses_append_time};
 use table::{
-    MAX_MESSAGE_BYTES, MIN_INSYNC_REPLICAS, RETENTION_BYTES, RETENTION_MS, SETTINGS, Setting,
+    LOCAL_RETENTION_MS, MAX_MESSAGE_BYTES, MIN_INSYNC_REPLICAS, REMOTE_STORAGE_ENABLE,
+    RETENTION_BYTES, RETENTION_MS, SETTINGS, Setting,
 };
 pub use values::Edit;
 use values::{NO_LIMIT, Operation, Values, is_age_left_off, is_size_left_off};
@@ -61,7 +62,8 @@ fn plan(
         return Ok((v2::settings(settings), None));
     }
     let values = values.edited(edits)?;
-    Ok((values.to_settings(before, edits), Some(values.into_configs())))
+    values.check_remote_storage(edits, call.broker.topics.has_bucket())?;
+    Ok((values.to_settings(before, edits), Some(values.to_configs())))
 }
 
 /// What to store for a new topic. The caller has yet to set the count of partitions.
@@ -104,6 +106,7 @@ fn describe(
     let dynamic = call.broker.node().dynamic().clone();
     let nodes_age_ms = dynamic.retention.max_age.map_or(NO_LIMIT, |age| age.as_millis() as i64);
     let nodes_bytes = dynamic.retention.max_bytes.map_or(NO_LIMIT, |bytes| bytes as i64);
+    let has_bucket = call.broker.topics.has_bucket();
     let majority = metadata.cluster_size() / 2 + 1;
     let unset =
         |name, value: &dyn ToString| Described { name, value: value.to_string(), is_set: false };
@@ -131,6 +134,8 @@ fn describe(
         (None, RETENTION_BYTES) => unset(name, &nodes_bytes),
         (None, MAX_MESSAGE_BYTES) => unset(name, &limits::BATCH_BYTES),
         (None, MIN_INSYNC_REPLICAS) => unset(name, &majority),
+        (None, REMOTE_STORAGE_ENABLE) => unset(name, &has_bucket),
+        (None, LOCAL_RETENTION_MS) if has_bucket => unset(name, &dynamic.local_age.as_millis()),
         (None, _) => unset(name, &default.unwrap_or_default()),
     };
     Ok(SETTINGS.iter().map(describe).collect())

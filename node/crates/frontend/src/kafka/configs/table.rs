@@ -1,13 +1,16 @@
 //! Every setting that a Kafka topic has, with the values that Kafka takes for it.
 
+pub use raftlog_broker::kafka_times::{
+    LOCAL_RETENTION_MS, MAX_COMPACTION_LAG_MS, REMOTE_COPY_DISABLE, REMOTE_STORAGE_ENABLE,
+};
+
 pub const CLEANUP_POLICY: &str = "cleanup.policy";
 pub const COMPRESSION_TYPE: &str = "compression.type";
 pub const DELETE_RETENTION_MS: &str = "delete.retention.ms";
-pub const MAX_COMPACTION_LAG_MS: &str = "max.compaction.lag.ms";
+pub const LOCAL_RETENTION_BYTES: &str = "local.retention.bytes";
 pub const MAX_MESSAGE_BYTES: &str = "max.message.bytes";
 pub const MIN_COMPACTION_LAG_MS: &str = "min.compaction.lag.ms";
 pub const MIN_INSYNC_REPLICAS: &str = "min.insync.replicas";
-pub const REMOTE_STORAGE_ENABLE: &str = "remote.storage.enable";
 pub const RETENTION_BYTES: &str = "retention.bytes";
 pub const RETENTION_MS: &str = "retention.ms";
 pub const TIMESTAMP_AFTER_MAX_MS: &str = "message.timestamp.after.max.ms";
@@ -66,8 +69,8 @@ pub const SETTINGS: &[Setting] = &[
     setting("follower.replication.throttled.replicas", Kind::Replicas, ""),
     setting("index.interval.bytes", int_from(0), "4096"),
     setting("leader.replication.throttled.replicas", Kind::Replicas, ""),
-    setting("local.retention.bytes", long_from(-2), "-2"),
-    setting("local.retention.ms", long_from(-2), "-2"),
+    setting(LOCAL_RETENTION_BYTES, long_from(-2), "-2"),
+    setting(LOCAL_RETENTION_MS, long_from(-2), "-2"),
     setting(MAX_COMPACTION_LAG_MS, long_from(1), LARGEST_LONG),
     Setting { name: MAX_MESSAGE_BYTES, kind: int_from(0), default: None },
     setting("message.downconversion.enable", Kind::Boolean, "true"),
@@ -80,7 +83,7 @@ pub const SETTINGS: &[Setting] = &[
     setting(MIN_COMPACTION_LAG_MS, long_from(0), "0"),
     Setting { name: MIN_INSYNC_REPLICAS, kind: int_from(1), default: None },
     setting("preallocate", Kind::Boolean, "false"),
-    setting("remote.log.copy.disable", Kind::Boolean, "false"),
+    setting(REMOTE_COPY_DISABLE, Kind::Boolean, "false"),
     setting("remote.log.delete.on.disable", Kind::Boolean, "false"),
     setting(REMOTE_STORAGE_ENABLE, Kind::Boolean, "false"),
     Setting { name: RETENTION_BYTES, kind: long_from(i64::MIN), default: None },

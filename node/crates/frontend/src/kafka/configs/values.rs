@@ -3,21 +3,22 @@
 //! In Kafka, `retention.*` has an effect only if `cleanup.policy` has `delete`, and `delete.retention.ms`
 //! only if it has `compact`. The settings alone would lose a value that has no effect for now, so a topic keeps
 //! the values too. When another protocol changes the topic's retention, those four values follow from the
-//! settings instead. The same goes for the codec.
+//! settings instead. The same goes for the codec, the compaction deadline and the local age.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
-use raftlog_broker::DEFAULT_KEEP_TOMBSTONES_MS;
 use raftlog_broker::types::{
     Codec, KafkaSettings, MIN_RETAINED_BYTES, TopicConfigs, TopicSettings,
 };
+use raftlog_broker::{DEFAULT_KEEP_TOMBSTONES_MS, kafka_times};
+use raftlog_proto::limits::FOR_EVER_MS;
 
 use crate::kafka::codes::{Code, KafkaError};
 use crate::kafka::configs::table::{
-    CLEANUP_POLICY, CODECS, COMPRESSION_TYPE, DELETE_RETENTION_MS, MAX_COMPACTION_LAG_MS,
-    MAX_MESSAGE_BYTES, MIN_COMPACTION_LAG_MS, REMOTE_STORAGE_ENABLE, RETENTION_BYTES, RETENTION_MS,
-    Setting, items,
+    CLEANUP_POLICY, CODECS, COMPRESSION_TYPE, DELETE_RETENTION_MS, LOCAL_RETENTION_BYTES,
+    LOCAL_RETENTION_MS, MAX_COMPACTION_LAG_MS, MAX_MESSAGE_BYTES, MIN_COMPACTION_LAG_MS,
+    REMOTE_STORAGE_ENABLE, RETENTION_BYTES, RETENTION_MS, Setting, items,
 };
 
 pub const NO_LIMIT: i64 = -1;
@@ -80,7 +81,25 @@ impl Values {
                 settings.fixed_codec().map(|codec| (COMPRESSION_TYPE.to_owned(), name_of(codec))),
             );
         }
+        values.add_times_of(settings);
         values
+    }
+
+    /// Adds the times that another protocol has set. A value that the settings lack stays, so that the next change
+    /// puts it into effect.
+    fn add_times_of(&mut self, settings: &TopicSettings) {
+        let configs = self.to_configs();
+        if let Some(within_ms) = settings.compact_within_ms
+            && kafka_times::compact_within_ms(&configs) != Some(within_ms)
+        {
+            self.0.insert(MAX_COMPACTION_LAG_MS.to_owned(), within_ms.to_string());
+        }
+        if let Some(age_ms) = settings.local_age_ms
+            && kafka_times::local_age_ms(&configs) != Some(age_ms)
+        {
+            let age_ms = if age_ms < FOR_EVER_MS { age_ms as i64 } else { NO_LIMIT };
+            self.0.insert(LOCAL_RETENTION_MS.to_owned(), age_ms.to_string());
+        }
     }
 
     fn codec(&self) -> Option<Codec> {
@@ -100,14 +119,28 @@ impl Values {
     pub fn edited(mut self, edits: &[Edit]) -> Result<Self, KafkaError> {
         edits.iter().try_for_each(|edit| self.edit(edit))?;
         let max_lag_ms = self.number(MAX_COMPACTION_LAG_MS).unwrap_or(i64::MAX);
-        let wants_remote_storage =
-            self.get(REMOTE_STORAGE_ENABLE).is_some_and(|value| value.eq_ignore_ascii_case("true"));
         if self.number(MIN_COMPACTION_LAG_MS) > Some(max_lag_ms) {
-            Err(invalid(MIN_COMPACTION_LAG_MS, "cannot be above max.compaction.lag.ms"))
-        } else if wants_remote_storage {
-            Err(invalid(REMOTE_STORAGE_ENABLE, "must be false: the cluster has no remote storage"))
+            return Err(invalid(MIN_COMPACTION_LAG_MS, "cannot be above max.compaction.lag.ms"));
+        }
+        Ok(self)
+    }
+
+    /// Refuses what `edits` ask of remote storage and the cluster cannot do. Values from earlier are not judged,
+    /// so that a topic can still be altered after a bucket has been added or taken away.
+    pub fn check_remote_storage(&self, edits: &[Edit], has_bucket: bool) -> Result<(), KafkaError> {
+        let edited = |name| self.get(name).filter(|_| edits.iter().any(|edit| edit.name == name));
+        let wants_bucket =
+            edited(REMOTE_STORAGE_ENABLE).is_some_and(|value| value.eq_ignore_ascii_case("true"));
+        let limits_local_size = edited(LOCAL_RETENTION_BYTES).is_some()
+            && self.number::<i64>(LOCAL_RETENTION_BYTES) >= Some(0);
+        if wants_bucket && !has_bucket {
+            Err(invalid(REMOTE_STORAGE_ENABLE, "needs a bucket: set bucket.url on every node"))
+        } else if limits_local_size && has_bucket && !kafka_times::opts_out(&self.to_configs()) {
+            let problem = "must be -2 or -1: records go to the bucket by local.retention.ms, and \
+                           sooner when a disk runs short";
+            Err(invalid(LOCAL_RETENTION_BYTES, problem))
         } else {
-            Ok(self)
+            Ok(())
         }
     }
 
@@ -173,6 +206,7 @@ impl Values {
         };
         let keep_tombstones_ms =
             new.delete_retention_ms.map_or(DEFAULT_KEEP_TOMBSTONES_MS, |ms| ms.max(1) as u64);
+        let configs = self.to_configs();
         TopicSettings {
             has_own_retention,
             max_age_ms: limit(new.retention_ms, 1),
@@ -184,12 +218,14 @@ impl Values {
             min_compaction_lag_ms: self.number(MIN_COMPACTION_LAG_MS).filter(|&lag_ms| lag_ms > 0),
             max_batch_bytes: self.number(MAX_MESSAGE_BYTES),
             codec: self.codec().map(Into::into),
+            compact_within_ms: kafka_times::compact_within_ms(&configs).filter(|_| new.compacts),
+            local_age_ms: kafka_times::local_age_ms(&configs),
             ..*before
         }
     }
 
-    pub fn into_configs(self) -> TopicConfigs {
-        TopicConfigs { values: self.0.into_iter().collect() }
+    pub fn to_configs(&self) -> TopicConfigs {
+        TopicConfigs { values: self.0.clone().into_iter().collect() }
     }
 }
 
@@ -305,12 +341,59 @@ mod tests {
         let values = Values::default().edited(&edits("compression.type=gzip")).unwrap();
         let settings = values.to_settings(&TopicSettings::default(), &[]);
         assert_eq!(settings.fixed_codec(), Some(Codec::Gzip));
-        let configs = values.into_configs();
+        let configs = values.to_configs();
         for (codec, expected) in
             [(Some(Codec::Gzip), Some("gzip")), (Some(Codec::Zstd), Some("zstd")), (None, None)]
         {
             let settings = TopicSettings { codec: codec.map(Into::into), ..settings };
             assert_eq!(Values::of(&settings, Some(&configs)).get(COMPRESSION_TYPE), expected);
+        }
+    }
+
+    #[test]
+    fn the_maximum_lag_is_a_deadline_only_while_the_topic_is_compacted() {
+        let deadline = |words| changed(TopicSettings::default(), words).compact_within_ms;
+        assert_eq!(deadline("cleanup.policy=compact max.compaction.lag.ms=5000"), Some(5000));
+        assert_eq!(deadline("max.compaction.lag.ms=5000"), None);
+    }
+
+    #[test]
+    fn a_lag_that_was_only_stored_takes_effect_with_the_next_change() {
+        let words = "cleanup.policy=compact max.compaction.lag.ms=5000";
+        let configs = Values::default().edited(&edits(words)).unwrap().to_configs();
+        let old =
+            TopicSettings { compact_within_ms: None, ..changed(TopicSettings::default(), words) };
+        let new = Values::of(&old, Some(&configs)).to_settings(&old, &[]);
+        assert_eq!(new.compact_within_ms, Some(5000));
+    }
+
+    #[test]
+    fn times_from_another_protocol_outlast_a_change_of_something_else() {
+        let compacted = changed(TopicSettings::default(), "cleanup.policy=compact");
+        for local_age_ms in [Some(7), Some(FOR_EVER_MS), None] {
+            let before = TopicSettings { compact_within_ms: Some(5000), local_age_ms, ..compacted };
+            assert_eq!(changed(before, "segment.ms=5"), before);
+        }
+    }
+
+    #[test]
+    fn what_the_cluster_cannot_do_with_remote_storage_is_refused() {
+        for (words, has_bucket, is_taken) in [
+            ("remote.storage.enable=True", false, false),
+            ("remote.storage.enable=true", true, true),
+            ("local.retention.bytes=0", true, false),
+            ("local.retention.bytes=-1", true, true),
+            ("local.retention.bytes=5", false, true),
+            ("local.retention.bytes=5 remote.storage.enable=false", true, true),
+        ] {
+            let edits = edits(words);
+            let values = Values::default().edited(&edits).unwrap();
+            assert_eq!(
+                values.check_remote_storage(&edits, has_bucket).is_ok(),
+                is_taken,
+                "{words}"
+            );
+            assert!(values.check_remote_storage(&[], has_bucket).is_ok(), "{words}");
         }
     }
 
@@ -336,7 +419,6 @@ mod tests {
             "cleanup.policy=keep",
             "leader.replication.throttled.replicas=1",
             "min.compaction.lag.ms=2 max.compaction.lag.ms=1",
-            "remote.storage.enable=True",
         ] {
             let error = Values::default().edited(&edits(words)).err();
             assert_eq!(error.map(|error| error.code), Some(Code::InvalidConfig), "{words}");

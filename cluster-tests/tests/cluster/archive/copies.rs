@@ -77,7 +77,7 @@ async fn a_voter_is_not_removed_while_the_rest_lack_a_file() {
     let other = cluster.others(leader)[0];
     let name = cluster.nodes[other].name.clone();
     cluster
-        .run(&format!("member remove {name} --yes"), "")
+        .run(&format!("member remove {name}"), "")
         .await
         .assert_failed(1, "every file of the archive");
     assert!(cluster.nodes[other].is_running());

@@ -106,15 +106,16 @@ impl Shard {
         others.chain([self.disk()]).any(|disk| disk.is_short || disk.is_full)
     }
 
-    /// How many bytes of new files this leader and a majority have room for.
-    pub(crate) fn room_for_files(&self) -> u64 {
+    /// How many bytes of new files this leader and a majority have room for. `None` if too few have said so lately.
+    pub(crate) fn room_for_files(&self) -> Option<u64> {
         let free_on = |disk: Disk| disk.free_bytes.unwrap_or(u64::MAX);
         let voters = self.voting_followers();
         let mut others =
-            Vec::from_iter(voters.iter().map(|voter| voter.peer.disk().map_or(0, free_on)));
+            Vec::from_iter(voters.iter().filter_map(|voter| voter.peer.disk().map(free_on)));
         others.sort_unstable_by(|left, right| right.cmp(left));
-        let needed = others.into_iter().take(voters.len().div_ceil(2));
-        needed.fold(free_on(self.disk()), u64::min).saturating_sub(self.bytes_kept_from_files())
+        let needed = others.get(..voters.len().div_ceil(2))?;
+        let free_bytes = needed.iter().copied().fold(free_on(self.disk()), u64::min);
+        Some(free_bytes.saturating_sub(self.bytes_kept_from_files()))
     }
 
     /// Whether appends are being refused for space.

@@ -191,7 +191,7 @@ impl Reader {
         let mut last_turn = 0;
         let began = Instant::now();
         while let Some((turn, named)) = set.ready_after(last_turn)
-            && (served.is_empty() || began.elapsed() < MAX_PAGE_TIME)
+            && ((served.is_empty() && !has_failed) || began.elapsed() < MAX_PAGE_TIME)
         {
             last_turn = turn;
             let wanted = set.wanted(&named);
@@ -218,6 +218,8 @@ impl Reader {
                 // partitions would cost as much as sending their records.
                 Ok(_) => break,
                 Err(error) => {
+                    // Failing may have taken long, so the others go first next time.
+                    set.note_served(&named);
                     set.note_failure(&named);
                     if wanted.clamps_to_start && error.reason() == Reason::OffsetOutOfRange {
                         continue;

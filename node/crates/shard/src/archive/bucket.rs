@@ -1,11 +1,13 @@
 //! The bucket, with a timeout for each request, and what is known of its health.
 //!
 //! After any failure the bucket counts as *failing*, until a probe has written, read, listed and deleted. Meanwhile
-//! the leader begins no upload, and keeps the records on the disks. Readers still try.
+//! the leader begins no upload, and keeps the records on the disks. Readers still try, unless the bucket does
+//! not answer at all: a reader of many partitions would then wait out a timeout for each.
 
 use std::ops::Range;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -39,6 +41,8 @@ pub(crate) struct WatchedBucket {
     /// The last failure since a probe has passed.
     failure: watch::Sender<Option<String>>,
     failed_probe: Notify,
+    /// The last probe got no answer at all.
+    is_silent: AtomicBool,
     /// What the last probe took, if that was slow.
     slow_probe: Mutex<Option<Duration>>,
     upload_trouble: Mutex<Option<(Instant, String)>>,
@@ -51,6 +55,7 @@ impl WatchedBucket {
             store,
             failure: watch::Sender::new(None),
             failed_probe: Notify::new(),
+            is_silent: AtomicBool::new(false),
             slow_probe: Mutex::default(),
             upload_trouble: Mutex::default(),
         }
@@ -115,6 +120,9 @@ impl WatchedBucket {
     }
 
     pub async fn get(&self, name: &str, range: Range<u64>) -> BucketResult<Bytes> {
+        if self.is_silent.load(Ordering::Relaxed) {
+            return Err(BucketError::Failed("it does not answer".into()));
+        }
         self.request(range.end - range.start, self.store.get(name, range)).await
     }
 
@@ -137,8 +145,10 @@ impl WatchedBucket {
         let name = format!("{folder}/{name}");
         let began = Instant::now();
         let probed = async {
-            self.request(0, self.store.put(&name, PROBE)).await?;
+            let stored = self.request(0, self.store.put(&name, PROBE)).await;
             let took = began.elapsed();
+            self.is_silent.store(stored.is_err() && took >= REQUEST_TIMEOUT, Ordering::Relaxed);
+            stored?;
             if is_thorough {
                 self.get(&name, 0..PROBE.len() as u64).await?;
                 self.list(folder, drop).await?;

@@ -64,21 +64,28 @@ struct Copy<'a> {
 }
 
 impl FileBuilder {
-    pub fn new(store: &Store, has_bucket: bool) -> Self {
+    pub fn new(store: Arc<Store>, has_bucket: bool) -> Self {
         let (state, built_at) = store.state_with_last_entry();
         let clock_ms = store.clock_ms();
-        Self {
-            store: store.patient(),
-            state,
-            built_at,
-            clock_ms,
-            has_bucket,
-            reached: BTreeMap::new(),
-        }
+        Self { store, state, built_at, clock_ms, has_bucket, reached: BTreeMap::new() }
     }
 
     pub fn built_at(&self) -> LogIndex {
         self.built_at
+    }
+
+    /// Asks the bucket for the start of what a task will read, so that many small tasks do not each wait for it.
+    /// Blocks.
+    pub fn prepare(&self, task: &Task) -> Result<(), Unreadable> {
+        let Some(partition) = self.state.topics.get(task.partition) else { return Ok(()) };
+        if self.state.archive.sizes_of(partition.id).bucket_bytes > 0
+            && let Some(start) = self.start_of(partition, task)?
+        {
+            let files = self.state.archive.files_from(partition.id, start);
+            let files = files.take_while(|file| file.offsets().start < task.offsets.end);
+            self.store.ask_for_starts_of(files.take(FILES_TO_ABSORB.get()));
+        }
+        Ok(())
     }
 
     /// Builds the task's next file, and leaves the rest in the task. `None` if nothing is left to do. Blocks.

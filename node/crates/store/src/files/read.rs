@@ -123,6 +123,24 @@ impl Store {
         Ok(self.unless_replaced(file, visited)?.is_some())
     }
 
+    /// Has the index and the first batches of each of these files fetched, if it is in the bucket.
+    pub(crate) fn ask_for_starts_of<'a>(&self, files: impl Iterator<Item = &'a Arc<ArchiveFile>>) {
+        let distant = files.filter(|file| self.waits_for_bucket && self.is_distant(file));
+        self.ask_ahead(distant.map(|file| (file, Part::Chunk(0))));
+    }
+
+    /// A file's first chunk is of no use without its index.
+    fn ask_ahead<'a>(&self, chunks: impl Iterator<Item = (&'a Arc<ArchiveFile>, Part)>) {
+        let mut parts = Vec::new();
+        for (file, chunk) in chunks {
+            let needs_index =
+                chunk == Part::Chunk(0) && !self.file_reads.indexes.lock().contains(file.id());
+            parts.extend(needs_index.then_some((file, Part::Index)));
+            parts.push((file, chunk));
+        }
+        self.downloads.ask_ahead(parts.into_iter());
+    }
+
     /// The objects that were missing or damaged when this node last asked for them, and that are still listed.
     pub fn bad_objects(&self) -> Vec<(FileId, Error)> {
         let archive = self.state().archive.clone();
@@ -279,14 +297,7 @@ impl Store {
         let next = ahead.peek().map(|(file, chunk)| (file.id(), *chunk));
         if let Some(depth) = self.downloads.note_arrival((file.id(), chunk), next, cached.is_none())
         {
-            let mut parts = Vec::new();
-            for (file, chunk) in ahead.take(depth) {
-                let needs_index =
-                    chunk == Part::Chunk(0) && !self.file_reads.indexes.lock().contains(file.id());
-                parts.extend(needs_index.then_some((file, Part::Index)));
-                parts.push((file, chunk));
-            }
-            self.downloads.ask_ahead(parts.into_iter());
+            self.ask_ahead(ahead.take(depth));
         }
         cached.map_or_else(|| self.download(file, chunk), Ok)
     }

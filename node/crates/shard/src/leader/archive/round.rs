@@ -31,8 +31,10 @@ const FILES_PER_ROUND: Size = Size::new("files of a round", 256, 3);
 const LARGE_FILES_PER_ROUND: usize = 4;
 const ROUND_TIME: Duration = Duration::from_millis(500);
 /// No file is built while so many are being stored, or the bytes of so many large ones.
-const FILES_AT_ONCE: usize = 16;
+const FILES_AT_ONCE: usize = 32;
 const LARGE_FILES_AT_ONCE: usize = 2;
+/// What so many tasks will read is asked of the bucket before their turns.
+const TASKS_AHEAD: usize = 12;
 
 /// Why a partition's tasks were dropped. Whoever still wants them works them out again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -124,7 +126,7 @@ impl Archiver {
             return tasks.drain(..).map(|task| (task.partition, Setback::Other)).collect();
         };
         let voters = shard.report().voters;
-        let builder = FileBuilder::new(&shard.store, shard.bucket.is_some());
+        let builder = FileBuilder::new(shard.store_for_jobs(), shard.bucket.is_some());
         let built_at = builder.built_at().0;
         let mut round = Round::default();
         round.build(shard, builder, tasks, &voters).await;
@@ -216,6 +218,8 @@ impl Round {
     ) {
         let began = Instant::now();
         let large_bytes = max_file_bytes(&shard.store);
+        // How many of the next tasks have been prepared for.
+        let mut prepared = 0_usize;
         while self.files < FILES_PER_ROUND.get()
             && self.bytes < LARGE_FILES_PER_ROUND * large_bytes
             && (self.files == 0 || began.elapsed() < ROUND_TIME)
@@ -231,7 +235,14 @@ impl Round {
             if self.setbacks.contains_key(&task.partition) {
                 continue;
             }
-            let build = move || (builder.build(&mut task), builder, task);
+            prepared = prepared.saturating_sub(1);
+            let upcoming = Vec::from_iter(tasks.iter().take(TASKS_AHEAD).skip(prepared).cloned());
+            prepared += upcoming.len();
+            let build = move || {
+                // A task that cannot be prepared for meets the same trouble in its own turn.
+                upcoming.iter().try_for_each(|task| builder.prepare(task)).ok();
+                (builder.build(&mut task), builder, task)
+            };
             let (built, returned, task) = shard.env().blocking(build).await;
             builder = returned;
             match built {
@@ -243,6 +254,7 @@ impl Round {
                     self.store(shard, built, voters.clone());
                     if !task.offsets.is_empty() {
                         tasks.push_front(task);
+                        prepared += 1;
                     }
                 }
                 Err(unreadable) => {

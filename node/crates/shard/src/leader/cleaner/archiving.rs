@@ -28,10 +28,11 @@ pub(super) async fn run_pass(
     archiver: &Archiver,
     survey: Survey,
     end: LogIndex,
+    room_bytes: u64,
     term: u64,
     boundary: u64,
 ) -> Result<Option<Setback>, Unreadable> {
-    let room_bytes = shard.room_for_files().saturating_sub(shard.storage.health.min_free_bytes());
+    let room_bytes = room_bytes.saturating_sub(shard.storage.health.min_free_bytes());
     let min_bytes = MIN_WINDOW_SEGMENTS * shard.storage.log.segment_bytes();
     let file_bytes = max_file_bytes(&shard.store) as u64;
     let windows = survey.windows(end, |partitions| {
@@ -43,9 +44,16 @@ pub(super) async fn run_pass(
         let store = shard.store.clone();
         let entries = pass.next..window_end;
         let last_batches = shard.env().blocking(move || last_live_batches(&store, entries)).await?;
-        let tasks = tasks_for(shard, last_batches.into_iter());
-        let setbacks =
-            archiver.finish(shard, tasks, |took| make_way_for_appends(shard, took)).await;
+        let finish =
+            |tasks| archiver.finish(shard, tasks, |took| make_way_for_appends(shard, took));
+        let mut tasks = tasks_for(shard, last_batches.into_iter());
+        let mut setbacks = finish(tasks.clone()).await;
+        // The log must not wait for an upload that fails.
+        tasks.retain(|task| {
+            matches!(task.work, Work::Upload) && setbacks.remove(&task.partition).is_some()
+        });
+        tasks.iter_mut().for_each(|task| task.work = Work::Archive);
+        setbacks.append(&mut finish(tasks).await);
         if let Some(setback) =
             setbacks.into_values().max_by_key(|setback| *setback == Setback::NoRoom)
         {

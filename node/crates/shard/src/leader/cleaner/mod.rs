@@ -131,7 +131,8 @@ impl Cleaner {
         set_boundary_if_due(shard).await;
 
         let while_full = shard.is_out_of_space().then(|| hidden_before(&shard.state()));
-        let uses_files = self.may_use_files(shard);
+        let Some(room_bytes) = shard.room_for_files() else { return Ok(()) };
+        let uses_files = self.may_use_files(shard, room_bytes);
         let is_short = uses_files && shard.is_any_disk_short();
         let is_evicting = is_short && shard.usable_bucket().is_some();
         let limit = if while_full.is_some() || is_short { NO_LIMIT } else { copy_limit(shard) };
@@ -175,7 +176,8 @@ impl Cleaner {
             return run_pass(shard, Pass::new(survey, end), term, boundary).await.map(drop);
         }
         let Some(setback) =
-            archiving::run_pass(shard, &self.archiver, survey, end, term, boundary).await?
+            archiving::run_pass(shard, &self.archiver, survey, end, room_bytes, term, boundary)
+                .await?
         else {
             return Ok(());
         };
@@ -184,11 +186,12 @@ impl Cleaner {
         Ok(())
     }
 
-    fn may_use_files(&self, shard: &Shard) -> bool {
-        let has_room = shard.room_for_files() >= shard.storage.log.segment_bytes()
-            && self.lacked_room_at.is_none_or(|at| at.elapsed() >= MOVES_ONLY);
+    fn may_use_files(&self, shard: &Shard, room_bytes: u64) -> bool {
+        let has_room = room_bytes >= shard.storage.log.segment_bytes();
         let goes_to_bucket = shard.usable_bucket().is_some() && shard.is_any_disk_short();
-        shard.state().version() >= Version::THIRD && (has_room || goes_to_bucket)
+        let has_lacked_room = self.lacked_room_at.is_some_and(|at| at.elapsed() < MOVES_ONLY);
+        let version = shard.state().version();
+        version >= Version::THIRD && (has_room || goes_to_bucket) && !has_lacked_room
     }
 
     /// Frees the entries before the first in which anything lives, with one empty move.

@@ -127,6 +127,7 @@ impl Shard {
         if !is_listed() {
             return Ok(());
         }
+        tracing::debug!(file = %file.id(), "fetching a listed file that this node lacks");
         match self.fetch_file(file, None).await {
             Err(Unfetched::NoCopy) => {}
             outcome => return outcome,

@@ -86,6 +86,9 @@ impl Compactor {
         {
             match scan(shard, id, due_ms).await {
                 Ok(Some(scan)) => {
+                    if !scan.tasks.is_empty() {
+                        tracing::debug!(partition = id.0, "compacting a partition into files");
+                    }
                     tasks.extend(scan.tasks);
                     compacted.push(scan.compacted);
                 }

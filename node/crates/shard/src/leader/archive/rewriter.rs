@@ -73,6 +73,9 @@ impl Rewriter {
                 }
             }
         }
+        if !tasks.is_empty() {
+            tracing::debug!(files = tasks.len(), "taking erased records out of files");
+        }
         let cleared = Some(Cleared { through: last_entry.0, clock_ms });
         self.finish(shard, tasks).await
             && is_complete
@@ -112,6 +115,9 @@ impl LeaderJob for Rewriter {
         }
         let pause = CHECK_INTERVAL.max(PAUSE_FACTOR * began.elapsed());
 
+        if !cut.is_empty() {
+            tracing::debug!(files = cut.len(), "taking expired records out of files");
+        }
         let mut is_done = self.finish(shard, cut).await;
         if are_erasures_due {
             is_done &= self.clear_erasures(shard).await;

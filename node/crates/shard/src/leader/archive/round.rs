@@ -147,6 +147,7 @@ impl Archiver {
                 ..ArchiveChange::default()
             };
             if self.commit(shard, change, &round.compacted).await {
+                tracing::debug!(built_at, replacements = round.safe.len(), "changed the archive");
                 let files = round.safe.iter().filter_map(|safe| safe.file);
                 shard
                     .storage
@@ -155,6 +156,7 @@ impl Archiver {
                     .copied_bytes
                     .inc_by(files.map(|file| u64::from(file.bytes)).sum());
             } else {
+                tracing::debug!(built_at, "a round's files may not have been listed");
                 round.give_up();
                 turn.is_open = false;
             }
@@ -280,13 +282,16 @@ impl Round {
         self.has_uploaded |= replacement.is_in_bucket;
         let storing_shard = shard.clone();
         let store = async move {
-            match replacement.file {
-                None => Ok(()),
-                Some(file) if replacement.is_in_bucket => {
-                    store_in_bucket(&storing_shard, file, content).await
-                }
-                Some(file) => store_on_disks(&storing_shard, file, content, &voters).await,
-            }
+            let Replacement { partition, is_in_bucket, file, .. } = replacement;
+            let Some(file) = file else { return Ok(()) };
+            let outcome = if is_in_bucket {
+                store_in_bucket(&storing_shard, file, content).await
+            } else {
+                store_on_disks(&storing_shard, file, content, &voters).await
+            };
+            let offsets = file.first_offset..file.end_offset;
+            tracing::debug!(file = %file.id(), partition, ?offsets, is_in_bucket, ?outcome, "storing a new file has ended");
+            outcome
         };
         let stored = AbortOnDropHandle::new(shard.env().spawn(store));
         self.storing.push_back(Storing { replacement, bytes, stored });

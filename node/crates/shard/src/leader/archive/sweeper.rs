@@ -76,7 +76,10 @@ impl Sweeper {
             Vec::from_iter(sizes.into_keys().filter(|&id| state.archive.is_garbage(id)))
         };
         for id in shard.env().blocking(check).await {
-            self.garbage.entry(id).or_insert_with(Instant::now);
+            self.garbage.entry(id).or_insert_with(|| {
+                tracing::debug!(file = %id, "a listing has found garbage in the bucket");
+                Instant::now()
+            });
         }
         Ok(())
     }

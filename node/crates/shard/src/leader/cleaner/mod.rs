@@ -170,7 +170,7 @@ impl Cleaner {
         let Some(end) = goal.max(best).filter(|&end| end <= survey.end()) else { return Ok(()) };
         let is_goal = goal.is_some();
         let is_at_any_cost = best > paying;
-        tracing::debug!(start = %survey.start, %end, is_goal, is_at_any_cost, "cleaning the log");
+        tracing::debug!(start = %survey.start, %end, is_goal, is_at_any_cost, is_evicting, "cleaning the log");
         self.last_survey = None;
         if !uses_files {
             return run_pass(shard, Pass::new(survey, end), term, boundary).await.map(drop);

@@ -3,6 +3,7 @@
 //! A batch enters the history before it is sent, with an unknown fate, and only an answer changes
 //! that fate. So the validators can account for a record whose answer was lost.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
@@ -16,6 +17,7 @@ use rand::rngs::StdRng;
 use tokio::time::timeout;
 
 use super::history::{Append, Fate, History, Value};
+use super::model;
 use super::pace::Pace;
 use crate::grpc::{self, Log};
 
@@ -106,6 +108,15 @@ impl Clients {
     /// Notes the forms in which a node's log holds batches.
     pub fn take_census(&self, log: &Inspection) {
         self.history.lock().census.take(log);
+    }
+
+    pub fn take_census_of_file(&self, content: &[u8]) {
+        self.history.lock().census.take_file(content);
+    }
+
+    /// The serial numbers of the managed topics' records that have been erased, truncated, deleted or found gone.
+    pub fn hidden_serials(&self) -> BTreeSet<u64> {
+        self.history.lock().lives.iter().flat_map(|steps| model::gone_after(steps)).collect()
     }
 
     pub fn has_appended(&self) -> bool {

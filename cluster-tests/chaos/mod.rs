@@ -174,7 +174,9 @@ async fn examine(cluster: &mut Cluster, history: &mut History) {
         }
         node.stop().await;
         for file in node.all_files() {
-            history.search_file(&std::fs::read(file).unwrap());
+            let content = std::fs::read(file).unwrap();
+            history.search_file(&content);
+            history.census.take_file(&content);
         }
         if let Some(log) = log_of(node) {
             history.search_log(&log);

@@ -87,18 +87,28 @@ struct Model {
 
 /// `in_files` are the serial numbers that the nodes' files held at the end.
 pub fn check(steps: &[Step], in_files: &BTreeSet<u64>) -> Result<(), String> {
-    let mut model = Model { pending: Some(Vec::new()), ..Model::default() };
-    for (number, step) in steps.iter().enumerate() {
-        model.take(step).map_err(|problem| format!("in step {number}, {problem}"))?;
-        model.note_what_may_go();
-    }
+    let model = Model::after(steps)?;
     let left = model.cleaned.intersection(in_files).next();
     left.map_or(Ok(()), |serial| {
         Err(format!("record {serial} is still in a file after a cleaning"))
     })
 }
 
+/// The serial numbers of the records that are gone. There are none if the steps are at fault, which [`check`] reports.
+pub fn gone_after(steps: &[Step]) -> BTreeSet<u64> {
+    Model::after(steps).map(|model| model.gone).unwrap_or_default()
+}
+
 impl Model {
+    fn after(steps: &[Step]) -> Result<Self, String> {
+        let mut model = Self { pending: Some(Vec::new()), ..Self::default() };
+        for (number, step) in steps.iter().enumerate() {
+            model.take(step).map_err(|problem| format!("in step {number}, {problem}"))?;
+            model.note_what_may_go();
+        }
+        Ok(model)
+    }
+
     fn take(&mut self, step: &Step) -> Result<(), String> {
         match *step {
             Step::Configure { compacts, drops_tombstones, expires } => {

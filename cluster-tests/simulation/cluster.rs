@@ -13,7 +13,7 @@ use raftlog_core::simulation::Call;
 use raftlog_node::simulation::{RunningNode, Settings};
 
 use crate::plan::Plan;
-use crate::world::drive::DATA_DIR;
+use crate::world::drive::{DATA_DIR, is_in_the_archive};
 use crate::world::network::{HTTP_PORT, KAFKA_PORT, PEER_PORT, ROCKETMQ_PORT, address_of};
 use crate::world::timeline::{name, note};
 use crate::world::{World, clock, endpoint_of, random};
@@ -219,9 +219,10 @@ impl<'a> Cluster<'a> {
         let has_failed = self.world.machines[host].drive.condition().has_failed.is_some();
         let says = |text: &str| exit.as_ref().is_err_and(|error| error.contains(text));
         // Only a minority is ever damaged, so the others have all that was committed.
-        let asks_for_a_new_disk =
-            notes.damaged_files.iter().any(|path| says(path.to_str().unwrap()))
-                && !says("No other node has a good copy");
+        // A file of the archive can always be fetched again.
+        let mut vital_files = notes.damaged_files.iter().filter(|path| !is_in_the_archive(path));
+        let asks_for_a_new_disk = vital_files.any(|path| says(path.to_str().unwrap()))
+            && !says("No other node has a good copy");
         let files = self.world.machines[host].drive.files();
         let has_no_room_to_begin =
             says("no storage space") && !files.iter().any(|(path, _)| path.ends_with("identity"));

@@ -57,6 +57,19 @@ pub enum Fault {
     /// A disk that was replaced some time ago is put back
     Rollback,
 
+    /// Each way to the bucket takes up to 12 s longer
+    SlowBucket,
+    /// Requests to the bucket fail, and have no effect
+    BucketOutage,
+    /// Requests to the bucket take effect, and fail all the same
+    FalseFailures,
+    /// Requests to the bucket take effect, and are never answered
+    LostAnswers,
+    /// Requests to the bucket fail, and take effect up to 15 s later
+    LateRequests,
+    /// No request reaches the bucket, and then all do
+    HungBucket,
+
     /// A member is removed, and joins again on an empty disk
     Removal,
     /// The operator moves the lead
@@ -77,6 +90,14 @@ impl Fault {
     pub fn costs_a_disk(self) -> bool {
         use Fault::*;
         matches!(self, FlippedBit | BadSector | DeletedFile | Wipe | Rollback | Removal)
+    }
+
+    pub fn is_of_the_bucket(self) -> bool {
+        use Fault::*;
+        matches!(
+            self,
+            SlowBucket | BucketOutage | FalseFailures | LostAnswers | LateRequests | HungBucket
+        )
     }
 
     /// A machine with a damaged disk has its power cut, to show what the page cache was hiding.

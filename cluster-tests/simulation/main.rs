@@ -19,6 +19,7 @@
 //! validators check what the clients saw. A run that reaches none of the [`rare_paths`] fails too,
 //! because it has shown nothing.
 
+mod archive;
 mod campaign;
 mod cluster;
 mod faults;

@@ -26,6 +26,7 @@ pub struct Plan {
     pub min_free_bytes: u64,
     pub is_async: bool,
     pub has_retention: bool,
+    pub erase_within: Duration,
     pub may_forget_producers: bool,
     /// `None` unless the table of positions is tiny.
     pub groups_expire_after: Option<Duration>,
@@ -47,7 +48,9 @@ impl Plan {
         IS_TINY.set(is_tiny);
         let nodes = one_of(&[3, 3, 3, 4, 5, 5]);
         let election_timeout = Duration::from_millis(one_of(&[150, 300, 300, 1000, 1000]));
-        let faults = draw_faults(only);
+        let has_bucket = only.iter().any(|fault| fault.is_of_the_bucket()) || chance(0.5);
+        let faults = draw_faults(only, has_bucket);
+        let erase_within = Duration::from_secs(one_of(&[2, 7 * 86_400]));
         let is_async = chance(0.15);
         // What makes room needs a reserve, and large segments take long to fill.
         let (segment_kib, min_free_segments) = if faults.contains_key(&Fault::FilledDisks) {
@@ -64,13 +67,17 @@ impl Plan {
             format!("storage.keep_cached={}", one_of(&["0", "20KiB", "128MiB"])),
             format!("limits.client_threads={}", one_of(&[0, 1])),
             format!("scrub.interval={}", one_of(&["500ms", "2s", "5s"])),
-            format!("cleaner.erase_within={}", one_of(&["2s", "7d"])),
+            format!("cleaner.erase_within={}s", erase_within.as_secs()),
             "log.summary_interval=1h".to_owned(),
             format!("leader.slow_disk={}", one_of(&["500ms", "2s"])),
         ];
         settings.extend(
             groups_expire_after.map(|time| format!("groups.expire_after={}ms", time.as_millis())),
         );
+        if has_bucket {
+            settings.push("bucket.url=s3://simulated".to_owned());
+            settings.push(format!("bucket.local_age={}", one_of(&["10ms", "1s", "5s"])));
+        }
         if is_async {
             settings.push("flush.mode=async".to_owned());
             settings.push(format!("flush.interval={}", one_of(&["20ms", "500ms"])));
@@ -90,6 +97,7 @@ impl Plan {
                 latency: random::micros(50..3000),
                 packet_bytes: one_of(&[600, 1500, 9000, 9000]),
                 sync_time: random::micros(100..8000),
+                bucket_latency: random::millis(1..60),
                 max_drift: one_of(&[0, 1, 50]),
             },
             election_timeout,
@@ -98,6 +106,7 @@ impl Plan {
             is_async,
             // A majority's retention would hide what one node's has deleted.
             has_retention: chance(if faults.contains_key(&Fault::OddSettings) { 0.3 } else { 0.7 }),
+            erase_within,
             may_forget_producers: is_tiny("producers") || is_tiny("earlier batches"),
             groups_expire_after,
             odd_host: random::within(0..nodes),
@@ -120,12 +129,13 @@ impl Plan {
     }
 }
 
-fn draw_faults(only: &[Fault]) -> BTreeMap<Fault, u32> {
+fn draw_faults(only: &[Fault], has_bucket: bool) -> BTreeMap<Fault, u32> {
     if !only.is_empty() {
         return only.iter().map(|&fault| (fault, 1)).collect();
     }
     let share = one_of(&[0.25, 0.5, 0.9]);
     let mut kinds = random::shuffled(Fault::value_variants().iter().copied());
+    kinds.retain(|fault| has_bucket || !fault.is_of_the_bucket());
     kinds.truncate((kinds.len() as f64 * share) as usize);
     // Beside other wrong clocks, a jumped one may be the median.
     let left_out = one_of(&[Fault::SkewedClock, Fault::JumpedClock]);

@@ -17,11 +17,11 @@ use crate::cluster::{Cluster, Retention, Violation};
 use crate::faults::Fault;
 use crate::nemesis::Nemesis;
 use crate::plan::Plan;
-use crate::rare_paths;
 use crate::report::Report;
 use crate::world::network::{CLIENT_PORT, ROCKETMQ_PORT};
 use crate::world::timeline::{self, name, names, note};
 use crate::world::{channel_to, clock, kafka_connection_to, random};
+use crate::{archive, rare_paths};
 
 /// Once a majority is healthy, an append and a linearizable read must succeed within this time.
 /// Over 3 s of it can go to TCP, which may have just begun to wait before it sends again.
@@ -254,9 +254,14 @@ impl Run<'_> {
 
     fn check_states_are_equal(&mut self) -> Result<(), Violation> {
         self.wait_for_equal_states()?;
-        if let Ok(log) = self.nemesis.cluster.world.machines[0].drive.log() {
+        archive::check_it_is_whole(&mut self.nemesis, RECOVERS_WITHIN)?;
+        let cluster = &self.nemesis.cluster;
+        let drive = &cluster.world.machines[0].drive;
+        if let Ok(log) = drive.log() {
             self.clients.take_census(&log);
         }
+        drive.archive().values().flatten().for_each(|file| self.clients.take_census_of_file(file));
+        archive::read_listed_objects(cluster, |file| self.clients.take_census_of_file(file));
         self.clients.pace.set_paused(false);
         Ok(())
     }
@@ -277,15 +282,27 @@ impl Run<'_> {
     fn conclude(&mut self, workload: Workload) -> Result<History, Violation> {
         note("END");
         self.nemesis.cluster.set_retention(Retention::default());
+        self.clients.pace.set_paused(true);
+        // No deadline covers an upload that has yet to land.
+        let last_arrival = self.nemesis.cluster.world.bucket.service().last_arrival();
+        self.nemesis.run_for(last_arrival.saturating_sub(clock::now()))?;
+        archive::check_the_deadline(&mut self.nemesis, &self.clients.hidden_serials())?;
+        self.clients.pace.set_paused(false);
+
         let scripted_calls = std::mem::take(&mut self.nemesis.scripted_calls);
         let cluster = &self.nemesis.cluster;
         let only = |host| cluster.client(&[host], RECOVERS_WITHIN);
         let nodes = Vec::from_iter(cluster.hosts().into_iter().map(only));
+        let may_lose_records = cluster.plan.may_lose_records();
         let history = cluster.world.spawn(async move {
             for call in scripted_calls {
                 call.await.unwrap();
             }
             let mut history = workload.finish().await;
+            // Such a run has none of the clients that clean at their end.
+            if may_lose_records {
+                nodes[0].start_cleaning().await?;
+            }
             chaos::take_replicas(&nodes, &mut history).await?;
             Ok::<_, Error>(history)
         });
@@ -294,11 +311,12 @@ impl Run<'_> {
         let mut history = history.map_err(|error| format!("the last reads failed: {error}"))?;
         self.check_states_are_equal()?;
 
-        for host in self.nemesis.cluster.hosts() {
-            let drive = &self.nemesis.cluster.world.machines[host].drive;
-            drive.read_files(|content| history.search_file(content));
-            drive.log().iter().for_each(|log| history.search_log(log));
+        let cluster = &self.nemesis.cluster;
+        for machine in &cluster.world.machines {
+            archive::search_disk(&machine.drive, &mut history);
         }
+        archive::read_listed_objects(cluster, |content| history.search_file(content));
+        archive::check_it_is_swept(&mut self.nemesis)?;
         history.max_clock_lead_ms = self.nemesis.max_clock_lead_ms;
         history.max_clock_lag_ms = self.nemesis.max_clock_lag_ms;
         let plan = self.nemesis.cluster.plan;

@@ -7,13 +7,14 @@ use cluster_tests::build_example;
 use serde_json::Value;
 
 /// The seeds together must have met each of these.
-const MIXED_WORK: [&str; 7] = [
+const MIXED_WORK: [&str; 8] = [
     "logged appends without headers",
     "logged entries that appends share",
     "logged plain batches",
     "logged packed API batches",
     "logged packed Kafka batches",
-    "logged repacked Kafka batches",
+    "repacked Kafka batches",
+    "archived batches",
     "incremental fetches",
 ];
 

@@ -19,6 +19,7 @@ pub use raftlog_runtime::env::{
     Bucket, BucketError, BucketResult, Listener, Object, PageFaults, Platform, Socket,
 };
 use raftlog_shard::raft::Leader;
+use raftlog_state::ShardState;
 pub use raftlog_state::size::IS_TINY;
 use tokio::sync::{Notify, watch};
 
@@ -102,6 +103,10 @@ impl RunningNode {
     pub fn voters(&self) -> Option<Vec<u64>> {
         let report = self.router.local(ShardId::Catalog)?.report();
         (report.voters.len() == report.members.len()).then(|| Vec::from_iter(report.voters))
+    }
+
+    pub fn state(&self) -> Option<ShardState> {
+        Some(self.router.local(ShardId::Catalog)?.state().clone())
     }
 
     pub fn applied_state(&self) -> Option<AppliedState> {

@@ -1,7 +1,9 @@
-//! Counts the forms in which batches were found in the nodes' logs.
+//! Counts the forms in which batches were found in the nodes' logs and in the archive.
 //!
 //! A client cannot tell whether its batch was packed or shared an entry. So a run could pass
 //! without ever taking those paths, and only the log shows that it took them.
+
+use std::collections::BTreeSet;
 
 use raftlog_core::{Inspection, LogIndex};
 use raftlog_state::entry::batch::BatchView;
@@ -11,11 +13,19 @@ use raftlog_state::stored::Codec;
 
 /// The kinds of entry in which version 2 logs an append.
 const APPENDS_WITHOUT_HEADERS: [u8; 2] = [2, 8];
+/// A file of the archive begins with a header of this size, which has the magic and the file's id.
+const FILE_HEADER_BYTES: usize = 32;
+const FILE_MAGIC: &[u8] = b"RLOGARCH";
+/// After each of its batches.
+const CHECKSUM_BYTES: usize = 4;
 
 #[derive(Clone, Debug, Default)]
 pub struct Census {
     /// The entries before this one have been counted, or were deleted before they could be.
     next: u64,
+    /// The headers of the files that have been counted.
+    files: BTreeSet<Vec<u8>>,
+    archived: usize,
     without_headers: usize,
     shared_entries: usize,
     plain: usize,
@@ -44,6 +54,16 @@ fn moved_batches(body: &[u8]) -> Vec<BatchView<'_>> {
     if is_move { Move::parse(body).unwrap().batches } else { Vec::new() }
 }
 
+/// There are none unless it is a file of the archive. They end where its keys begin.
+fn archived_batches(file: &[u8]) -> impl Iterator<Item = BatchView<'_>> {
+    let mut rest = file.get(FILE_HEADER_BYTES..).filter(|_| file.starts_with(FILE_MAGIC));
+    std::iter::from_fn(move || {
+        let batch = BatchView::parse(rest?).filter(|batch| batch.header.origin.is_some())?;
+        rest = rest?.get(batch.extent.bytes as usize + CHECKSUM_BYTES..);
+        Some(batch)
+    })
+}
+
 fn is_packed(batch: &BatchView<'_>) -> bool {
     batch.summary().codec() != Codec::None
 }
@@ -59,6 +79,13 @@ pub(super) fn unpack_all(log: &Inspection, mut visit: impl FnMut(&[u8])) {
     });
 }
 
+/// The same for a file of the archive, which may be half written.
+pub(super) fn unpack_file(file: &[u8], mut visit: impl FnMut(&[u8])) {
+    for batch in archived_batches(file).filter(is_packed) {
+        batch.payload().open().iter().for_each(|records| visit(records));
+    }
+}
+
 impl Census {
     /// Counts the entries that are new since the last call.
     pub fn take(&mut self, log: &Inspection) {
@@ -69,6 +96,17 @@ impl Census {
             Batches::parse(body).iter().for_each(|entry| self.count_entry(entry));
             moved_batches(body).iter().for_each(|batch| self.count_moved(batch));
         });
+    }
+
+    /// Counts a file, if it is of the archive and has not been counted.
+    pub fn take_file(&mut self, file: &[u8]) {
+        let header = file.get(..FILE_HEADER_BYTES).filter(|header| header.starts_with(FILE_MAGIC));
+        if header.is_some_and(|header| self.files.insert(header.to_vec())) {
+            for batch in archived_batches(file) {
+                self.archived += 1;
+                self.count_moved(&batch);
+            }
+        }
     }
 
     fn count_entry(&mut self, Batches { purpose, batches, .. }: &Batches<'_>) {
@@ -93,7 +131,7 @@ impl Census {
         }
     }
 
-    pub(super) fn counts(&self) -> [(&'static str, usize); 9] {
+    pub(super) fn counts(&self) -> [(&'static str, usize); 10] {
         [
             ("logged appends without headers", self.without_headers),
             ("logged entries that appends share", self.shared_entries),
@@ -102,8 +140,9 @@ impl Census {
             ("logged packed API batches", self.packed_api),
             ("logged packed batches in transactions", self.packed_in_transactions),
             ("logged packed delayed batches", self.packed_delayed),
-            ("logged repacked Kafka batches", self.repacked_kafka),
-            ("logged repacked API batches", self.repacked_api),
+            ("repacked Kafka batches", self.repacked_kafka),
+            ("archived batches", self.archived),
+            ("repacked API batches", self.repacked_api),
         ]
     }
 }

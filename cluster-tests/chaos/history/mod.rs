@@ -201,6 +201,7 @@ impl History {
     /// Takes one of a node's files, once the run has ended.
     pub fn search_file(&mut self, content: &[u8]) {
         self.serials_in_files.extend(serials_in(content));
+        census::unpack_file(content, |records| self.serials_in_files.extend(serials_in(records)));
     }
 
     /// Takes a node's log, once the run has ended. Its files do not show what its packed batches hold.

@@ -60,7 +60,9 @@ impl Nemesis<'_> {
         let drive = &self.cluster.world.machines[host].drive;
         let mut files = drive.files();
         // Damage to most other files ends in a wipe.
-        let kind = one_of(&["seg", "seg", "seg", "seg", "seg", "ckpt", "ckpt", "", "", ""]);
+        let kind = one_of(&[
+            "seg", "seg", "seg", "seg", "seg", "arc", "arc", "arc", "ckpt", "ckpt", "", "", "",
+        ]);
         files.retain(|(path, _)| path.to_str().unwrap().ends_with(kind));
         // The newest entries are those on which the nodes may not agree.
         let is_near_the_end = chance(0.4);

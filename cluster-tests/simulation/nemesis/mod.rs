@@ -1,5 +1,6 @@
 //! Draws faults, inflicts them, and ends each after a while. They overlap freely.
 
+mod bucket;
 mod disks;
 mod late_answers;
 mod links;
@@ -49,7 +50,7 @@ pub struct Nemesis<'a> {
 struct Ongoing {
     fault: Fault,
     victims: Vec<usize>,
-    /// Its rules for the network.
+    /// Its rules for the network or the bucket.
     rules: Vec<usize>,
     ends_at: Duration,
 }
@@ -133,6 +134,9 @@ impl<'a> Nemesis<'a> {
                 self.swap_disk(fault, first);
                 Some(String::new())
             }
+            SlowBucket | BucketOutage | FalseFailures | LostAnswers | LateRequests | HungBucket => {
+                Some(self.strike_the_bucket(fault, &victims))
+            }
             Removal | Transfer | Upgrade | Trim => self.administer(fault, first),
         };
         if let Some(details) = details {
@@ -146,7 +150,8 @@ impl<'a> Nemesis<'a> {
 
     pub fn record(&mut self, fault: Fault, victims: &[usize], details: &str) {
         // These may come to nothing, and are counted once that is known.
-        if !matches!(fault, FailedCall | Removal | Transfer | Upgrade) {
+        if !matches!(fault, FailedCall | Removal | Transfer | Upgrade) && !fault.is_of_the_bucket()
+        {
             self.count(fault);
         }
         note(format!("FAULT {fault:?} {} {details}", names(victims)));
@@ -158,6 +163,10 @@ impl<'a> Nemesis<'a> {
 
     /// Mostly one node and often the leader, but sometimes a majority or all.
     fn draw_victims(&self, fault: Fault) -> Vec<usize> {
+        // A majority must serve without the bucket.
+        if fault.is_of_the_bucket() && chance(0.5) {
+            return self.cluster.hosts();
+        }
         let is_confined = self.spares_the_majority || fault.costs_a_disk();
         let mut hosts =
             random::shuffled(if is_confined { self.fragile.clone() } else { self.cluster.hosts() });
@@ -264,6 +273,9 @@ impl<'a> Nemesis<'a> {
         let ended = Vec::from_iter(self.ongoing.extract_if(.., |ongoing| is_over(ongoing)));
         for Ongoing { fault, victims, rules, .. } in ended {
             rules.iter().for_each(|rule| _ = self.cluster.world.network.rules.remove(rule));
+            if rules.iter().any(|&rule| self.relieve_the_bucket(rule)) {
+                self.count(fault);
+            }
             if !rules.is_empty()
                 || matches!(
                     fault,
@@ -302,11 +314,14 @@ impl<'a> Nemesis<'a> {
         }
     }
 
-    /// From now on, only the fragile minority suffers. Its present faults go on until [`Self::heal`].
+    /// From now on, only the fragile minority and the bucket suffer. Their present faults go on until [`Self::heal`].
     pub fn spare_the_majority(&mut self) {
         self.spares_the_majority = true;
         let fragile = self.fragile.clone();
-        self.end_faults(|ongoing| !ongoing.victims.iter().all(|host| fragile.contains(host)));
+        self.end_faults(|ongoing| {
+            !ongoing.fault.is_of_the_bucket()
+                && !ongoing.victims.iter().all(|host| fragile.contains(host))
+        });
         self.ongoing
             .iter_mut()
             .filter(|_| chance(0.7))

@@ -1,6 +1,7 @@
 //! A machine's disk: how long each call takes, and which fail. What it holds, and what of that
 //! survives a power cut, is up to the commit log's [`SimulatedDisk`].
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,13 +9,18 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use raftlog_core::simulation::{Call, Scheduler, SimulatedDisk};
-use raftlog_core::{Inspection, LogIndex};
+use raftlog_core::{Inspection, LogIndex, Shelf};
 
 use super::random;
 use super::threads::{self, ByTurns};
 use super::timeline;
 
 pub const DATA_DIR: &str = "/data";
+const ARCHIVE_DIR: &str = "archive";
+
+pub fn is_in_the_archive(path: &Path) -> bool {
+    path.parent().is_some_and(|folder| folder.ends_with(ARCHIVE_DIR))
+}
 
 #[derive(Default)]
 pub struct Condition {
@@ -71,6 +77,20 @@ impl Drive {
     pub fn read_files(&self, mut visit: impl FnMut(&[u8])) {
         let copy = self.disk.after_power_cut(&mut random::fork());
         copy.files().iter().for_each(|(path, _)| copy.damage(path, |content| visit(content)));
+    }
+
+    /// The files of the archive by their names, as they would be if the power failed now. `None` stands for one
+    /// that cannot be read.
+    pub fn archive(&self) -> BTreeMap<String, Option<Vec<u8>>> {
+        let copy = self.disk.after_power_cut(&mut random::fork());
+        let shelf = Shelf::new(&copy.open_data_dir(Path::new(DATA_DIR)).unwrap(), ARCHIVE_DIR);
+        let read = |name: &str| {
+            let file = shelf.open(name).ok()??;
+            file.read(0, file.bytes().ok()? as u32).ok()
+        };
+        let files = copy.files().into_iter().filter(|(path, _)| is_in_the_archive(path));
+        let names = files.map(|(path, _)| path.file_name().unwrap().to_str().unwrap().to_owned());
+        names.map(|name| (name.clone(), read(&name))).collect()
     }
 
     /// The log as it would be if the power failed now.

@@ -8,6 +8,7 @@ use raftlog_node::simulation::{RunningNode, Settings};
 use tokio::task::JoinHandle;
 use turmoil_net::shim::tokio::net::TcpListener;
 
+use super::bucket::SharedBucket;
 use super::clock::HostClock;
 use super::drive::Drive;
 use super::network::{
@@ -57,13 +58,19 @@ impl Machine {
         timeline::enter(Some(self.host));
     }
 
-    pub(super) fn start(&mut self, settings: &Settings, network: &mut Network) {
+    pub(super) fn start(
+        &mut self,
+        settings: &Settings,
+        network: &mut Network,
+        bucket: &SharedBucket,
+    ) {
         self.enter(network);
         self.refuse_waiting_connections();
         let process = Process::with_runtimes(2);
         let sockets = Arc::<OpenSockets>::default();
         let platform = Simulated {
             disk: self.drive.disk.clone(),
+            bucket: bucket.client_on(self.host),
             listeners: self.listeners.clone(),
             sockets: sockets.clone(),
             second_runtime: process.runtime(1).clone(),

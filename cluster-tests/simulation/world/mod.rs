@@ -1,8 +1,9 @@
-//! The simulated world: machines, the wires between them, and one more host for the clients.
+//! The simulated world: machines, the wires between them, a bucket, and one more host for the clients.
 //!
 //! It all runs on the calling thread. Time stands still while any process has work, and then jumps
 //! to the next thing that is due.
 
+pub mod bucket;
 pub mod clock;
 pub mod drive;
 pub mod machine;
@@ -18,6 +19,7 @@ mod usage;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use bucket::SharedBucket;
 use clock::HostClock;
 use drive::Drive;
 use hyper_util::rt::TokioIo;
@@ -40,6 +42,8 @@ pub struct Hardware {
     pub latency: Duration,
     pub packet_bytes: u32,
     pub sync_time: Duration,
+    /// The most that a request to the bucket takes, each way.
+    pub bucket_latency: Duration,
     /// In parts per thousand.
     pub max_drift: i64,
 }
@@ -47,6 +51,7 @@ pub struct Hardware {
 pub struct World {
     pub machines: Vec<Machine>,
     pub network: Network,
+    pub bucket: SharedBucket,
     clients: Process,
     next_tick: Duration,
 }
@@ -67,7 +72,8 @@ impl World {
             Machine::new(host, HostClock { drift, skew_ms: 0 }, drive, &network)
         };
         let machines = (0..nodes).map(machine).collect();
-        Self { machines, network, clients: Process::with_runtimes(1), next_tick: TICK }
+        let bucket = SharedBucket::new(hardware.bucket_latency);
+        Self { machines, network, bucket, clients: Process::with_runtimes(1), next_tick: TICK }
     }
 
     /// The clients' host comes after the machines.
@@ -78,7 +84,7 @@ impl World {
     /// Does nothing if the node runs already.
     pub fn start(&mut self, host: usize, settings: &Settings) {
         if self.machines[host].node().is_none() {
-            self.machines[host].start(settings, &mut self.network);
+            self.machines[host].start(settings, &mut self.network, &self.bucket);
         }
         self.enter_clients();
     }
@@ -121,6 +127,7 @@ impl World {
             self.next_tick += TICK;
         }
 
+        self.bucket.service().deliver();
         self.network.deliver();
         self.machines.iter_mut().for_each(|machine| machine.run(is_tick, &mut self.network));
         self.enter_clients();

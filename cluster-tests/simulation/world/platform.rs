@@ -19,6 +19,7 @@ use super::threads::ByTurns;
 
 pub struct Simulated {
     pub disk: SimulatedDisk,
+    pub bucket: Arc<dyn Bucket>,
     /// They are the machine's, and outlast its processes.
     pub listeners: Vec<Arc<TcpListener>>,
     pub sockets: Arc<OpenSockets>,
@@ -70,7 +71,7 @@ impl Platform for Simulated {
     }
 
     fn open_bucket(&self, _: &BucketConfig) -> Result<Arc<dyn Bucket>, String> {
-        Err("the simulation has no bucket".into())
+        Ok(self.bucket.clone())
     }
 
     fn cores(&self) -> usize {

@@ -13,7 +13,7 @@ async fn no_guarantee_breaks_under_one_of_each_fault() {
     for kind in [
         "logged appends without headers",
         "logged entries that appends share",
-        "logged repacked Kafka batches",
+        "repacked Kafka batches",
         "packed batches fetched",
         "incremental fetches",
     ] {

@@ -21,7 +21,7 @@ use std::sync::Arc;
 pub use bucket::ConfiguredBucket;
 pub(crate) use bucket::WatchedBucket;
 pub(crate) use copies::{Copies, Unfetched};
-pub(crate) use objects::{missing_object, object_folder, object_name};
+pub(crate) use objects::{missing_object, object_folder, object_name, probe_folder, probe_name};
 use raftlog_runtime::config::Scrub;
 use raftlog_store::Store;
 pub(crate) use upkeep::Upkeep;

@@ -37,12 +37,21 @@ pub(crate) fn object_name(cluster_id: &str, file: FileId) -> String {
     format!("{}/{file}", object_folder(cluster_id))
 }
 
+pub(crate) fn probe_folder(cluster_id: &str) -> String {
+    format!("{cluster_id}/probes")
+}
+
+/// What a node calls the object with which it probes the bucket.
+pub(crate) fn probe_name(node_id: u64) -> String {
+    format!("{node_id:016x}")
+}
+
 impl Shard {
     /// Every node probes the bucket at its start and after trouble. The leader goes on, so that an outage is
     /// reported even while nothing is read or written.
     pub(super) async fn watch_bucket(self: Arc<Self>, bucket: Arc<WatchedBucket>) {
-        let folder = format!("{}/probes", self.peers.cluster_id);
-        let name = format!("{:016x}", self.member.node_id);
+        let folder = probe_folder(self.peers.cluster_id.as_str());
+        let name = probe_name(self.member.node_id);
         let mut is_thorough = true;
         loop {
             if is_thorough || bucket.is_slow() || self.leader() == Leader::Local {

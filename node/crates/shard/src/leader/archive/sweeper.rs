@@ -5,7 +5,8 @@
 //! listing finds those, so there is one at the start of a term, after a failed upload, after `raftlog clean`, and
 //! every so often, since an abandoned upload may land at any time.
 //!
-//! Only objects under this cluster's own id are ever deleted here, and only those that its fence has made garbage.
+//! Only objects under this cluster's own id are ever deleted here, and only those that its fence has made garbage,
+//! or that former members have probed the bucket with.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -21,7 +22,9 @@ use raftlog_state::version::Version;
 use tokio::time::sleep;
 
 use crate::Shard;
-use crate::archive::{WatchedBucket, missing_object, object_folder, object_name};
+use crate::archive::{
+    WatchedBucket, missing_object, object_folder, object_name, probe_folder, probe_name,
+};
 use crate::leader::LeaderJob;
 use crate::leader::archive::Archiver;
 
@@ -81,7 +84,7 @@ impl Sweeper {
                 Instant::now()
             });
         }
-        Ok(())
+        delete_former_members_probes(shard, bucket).await
     }
 
     async fn delete(&mut self, shard: &Shard, bucket: &WatchedBucket, grace: Duration) {
@@ -124,6 +127,20 @@ impl LeaderJob for Sweeper {
             self.delete(shard, bucket, GRACE.min(shortest / 10)).await;
         }
     }
+}
+
+/// A probe that fails may leave its object, which only the same node would write and delete again.
+async fn delete_former_members_probes(shard: &Shard, bucket: &WatchedBucket) -> BucketResult<()> {
+    let mut probes = Vec::new();
+    let folder = probe_folder(shard.peers.cluster_id.as_str());
+    bucket.list(&folder, |object| probes.push(object.name)).await?;
+    for member in shard.report().members {
+        probes.retain(|name| !name.ends_with(&probe_name(member.node_id)));
+    }
+    for name in probes {
+        bucket.delete(&name).await?;
+    }
+    Ok(())
 }
 
 /// Compares this cluster's own files in `archive` with the sizes that a later listing has found.

@@ -1,6 +1,7 @@
-"""Our own Python package on topics with many partitions, and with a compression."""
+"""Our own Python package on topics with many partitions, and with a compression or times of their own."""
 
 import asyncio
+import math
 from itertools import islice
 
 import pytest
@@ -114,3 +115,22 @@ def test_both_clients_set_and_report_a_compression(cluster):
         with pytest.raises(ValueError, match="brotli"):
             client.update_topic("packed", compression="brotli")
     assert asyncio.run(update()) == topics_pb2.COMPRESSION_ZSTD
+
+
+def test_a_topics_deadline_and_local_age_are_set_and_given_back(cluster):
+    with connect(cluster) as client:
+        client.create_topic("table", compact=True, compact_within=60, local_age=3600)
+        settings = client.topic("table").settings
+        assert (settings.compact_within_ms, settings.local_age_ms) == (60_000, 3_600_000)
+        client.update_topic("table", compact_within=0, local_age=math.inf)
+        settings = client.topic("table").settings
+        assert (settings.HasField("compact_within_ms"), settings.local_age_ms) == (False, 2**63 - 1)
+
+
+def test_a_topic_is_measured_on_the_disks_and_in_the_bucket(cluster):
+    with connect(cluster) as client:
+        client.create_topic("measured")
+        client.append("measured", [Record(b"x" * 1000)])
+        amount = client.measure_topic("measured")
+        assert (amount.records, amount.bucket_bytes, amount.is_estimate) == (1, 0, False)
+        assert amount.local_bytes > 1000

@@ -1,5 +1,6 @@
 """The calls that manage topics, groups, subscriptions and the cluster. They answer with API messages."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal, get_args
 
@@ -13,6 +14,8 @@ from ._records import Start
 from .v1 import admin_pb2, cluster_pb2, log_pb2, subscription_pb2, topics_pb2
 
 Compression = Literal["producer", "none", "lz4", "zstd"]
+
+_FOR_EVER_MS = 2**63 - 1
 
 _TopicChange = (
     topics_pb2.UpdateTopicRequest
@@ -33,6 +36,10 @@ def _compression_name(setting: Compression | int | None) -> str | None:
     if setting not in get_args(Compression):
         raise ValueError(f"compression is one of {', '.join(get_args(Compression))}, and not {setting!r}")
     return f"COMPRESSION_{setting.upper()}"
+
+
+def _local_age_ms(age: Duration | None) -> int | None:
+    return _FOR_EVER_MS if age == math.inf else optional_milliseconds(age)
 
 
 def _aim(request: _Reset, to: Start) -> None:
@@ -91,6 +98,11 @@ class Admin:
         request = topics_pb2.GetTopicRequest(topic=topic)
         return await self._nodes.call("TopicService/GetTopic", request, topics_pb2.TopicDetails)
 
+    async def measure_topic(self, topic: str, *, partition: int | None = None) -> topics_pb2.Amount:
+        """The records of a topic or a partition, and what they take on each node's disk and in the bucket."""
+        request = topics_pb2.MeasureTopicRequest(topic=topic, partition=partition, with_stored_bytes=True)
+        return await self._nodes.call("TopicService/MeasureTopic", request, topics_pb2.Amount)
+
     async def partition_count(self, topic: str) -> int:
         """That is 1 for a topic that does not exist yet, and for the name of a further partition."""
         try:
@@ -110,16 +122,24 @@ class Admin:
         max_bytes: int | None = None,
         compact: bool | None = None,
         compression: Compression | int | None = None,
+        compact_within: Duration | None = None,
+        local_age: Duration | None = None,
     ) -> None:
-        """Each partition is trimmed to no less than `max_bytes`. With `max_age=0`, age is no limit."""
+        """Each partition is trimmed to no less than `max_bytes`. With `max_age=0`, age is no limit.
+
+        In a compacted topic, a superseded record is gone within `compact_within`. With a bucket, records
+        older than `local_age` are kept only there, and `math.inf` keeps them local while the disks have room.
+        """
         settings = topics_pb2.TopicSettings(
             partitions=partitions,
             max_age_ms=optional_milliseconds(max_age),
             max_bytes=max_bytes,
             compact=compact,
             compression=_compression_name(compression),
+            compact_within_ms=optional_milliseconds(compact_within),
+            local_age_ms=_local_age_ms(local_age),
         )
-        await _v2.check_compression_is_known(self._nodes, _compression_name(compression))
+        await _v2.check_settings_are_known(self._nodes, settings)
         request = topics_pb2.CreateTopicRequest(topic=topic, settings=settings)
         await self._once(
             "TopicService/CreateTopic", request, topics_pb2.CreateTopicResponse, Reason.TOPIC_EXISTS
@@ -134,16 +154,20 @@ class Admin:
         max_bytes: int | None = None,
         compact: bool | None = None,
         compression: Compression | int | None = None,
+        compact_within: Duration | None = None,
+        local_age: Duration | None = None,
     ) -> None:
-        """Changes the settings that are given."""
+        """Changes the settings that are given. A `compact_within` or `local_age` of 0 is the nodes'."""
         settings = topics_pb2.TopicSettings(
             partitions=partitions,
             max_age_ms=optional_milliseconds(max_age),
             max_bytes=max_bytes,
             compact=compact,
             compression=_compression_name(compression),
+            compact_within_ms=optional_milliseconds(compact_within),
+            local_age_ms=_local_age_ms(local_age),
         )
-        await _v2.check_compression_is_known(self._nodes, _compression_name(compression))
+        await _v2.check_settings_are_known(self._nodes, settings)
         request = topics_pb2.UpdateTopicRequest(topic=topic, settings=settings)
         await self._change_topic("UpdateTopic", request, topics_pb2.UpdateTopicResponse)
 

@@ -229,6 +229,7 @@ class Client:
     start_cleaning = _blocking(aio.Client.start_cleaning)
     topics = _blocking(aio.Client.topics)
     topic = _blocking(aio.Client.topic)
+    measure_topic = _blocking(aio.Client.measure_topic)
     partition_count = _blocking(aio.Client.partition_count)
     create_topic = _blocking(aio.Client.create_topic)
     update_topic = _blocking(aio.Client.update_topic)

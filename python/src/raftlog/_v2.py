@@ -4,10 +4,10 @@ from ._errors import Error, NodeTooOld, Outcome, Reason
 from ._nodes import Nodes
 from ._streams import Follow, Follower, FollowPartitions
 from ._tasks import run_all
-from .v1 import cluster_pb2
+from .v1 import cluster_pb2, topics_pb2
 
-# The first cluster version whose nodes all know a topic's `compression`.
-_WITH_COMPRESSION = 3
+# The first cluster version whose nodes all know a topic's `compression`, `compact_within` and `local_age`.
+_WITH_ALL_SETTINGS = 3
 
 
 async def follow_together_or_each(follower: Follower, stream: FollowPartitions) -> None:
@@ -19,14 +19,25 @@ async def follow_together_or_each(follower: Follower, stream: FollowPartitions) 
     await run_all(follower.run(Follow(follower.source, partition)) for partition in partitions)
 
 
-async def check_compression_is_known(nodes: Nodes, setting: str | None) -> None:
-    """An older node would ignore the setting, and make the rest of the change."""
-    if setting in (None, "COMPRESSION_UNSPECIFIED", "COMPRESSION_PRODUCER"):
+def _newer_setting(settings: topics_pb2.TopicSettings) -> str | None:
+    """The name of a setting that asks for more than version 2 does."""
+    if settings.compression not in (topics_pb2.COMPRESSION_UNSPECIFIED, topics_pb2.COMPRESSION_PRODUCER):
+        return "compression"
+    if settings.compact_within_ms:
+        return "compact_within"
+    if settings.local_age_ms:
+        return "local_age"
+    return None
+
+
+async def check_settings_are_known(nodes: Nodes, settings: topics_pb2.TopicSettings) -> None:
+    """An older node would ignore a setting that it does not know, and make the rest of the change."""
+    if (setting := _newer_setting(settings)) is None:
         return
     request = cluster_pb2.DescribeClusterRequest()
     answer = await nodes.call("ClusterService/DescribeCluster", request, cluster_pb2.DescribeClusterResponse)
-    if (version := answer.cluster_version) < _WITH_COMPRESSION:
+    if (version := answer.cluster_version) < _WITH_ALL_SETTINGS:
         message = (
-            f"compression needs cluster version {_WITH_COMPRESSION}, and the cluster has version {version}"
+            f"{setting} needs cluster version {_WITH_ALL_SETTINGS}, and the cluster has version {version}"
         )
         raise Error(message, Reason.UPGRADE_REQUIRED, Outcome.NOT_WRITTEN)

@@ -51,6 +51,7 @@ mod slow_links;
 mod subscriptions;
 mod tables;
 mod timings;
+mod topic_storage;
 mod topics;
 mod transactions;
 mod versions;

@@ -43,3 +43,13 @@ async fn a_compression_that_an_old_node_would_ignore_changes_nothing() {
     update.assert_failed(1, "cluster version 3");
     assert_eq!(cluster.client().partition_count("t").await.unwrap(), 1);
 }
+
+#[tokio::test]
+async fn a_time_that_an_old_node_would_ignore_changes_nothing() {
+    let cluster = old_node().await;
+    for flags in ["--local-age 1h", "--compact --compact-within 1h"] {
+        let creation = cluster.run(&format!("topic create t {flags}"), "").await;
+        creation.assert_failed(1, "cluster version 3");
+    }
+    cluster.run("topic create t --local-age none", "").await.ok();
+}

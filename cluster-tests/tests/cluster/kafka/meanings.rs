@@ -1,5 +1,6 @@
 //! Kafka's settings, and its special numbers and names.
 
+use cluster_tests::bucket::Minio;
 use cluster_tests::kafka::code::*;
 use cluster_tests::kafka::*;
 use cluster_tests::{Cluster, wait_for, wait_until};
@@ -8,10 +9,12 @@ use kafka_protocol::messages::delete_records_request::{
     DeleteRecordsPartition, DeleteRecordsTopic,
 };
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use kafka_protocol::messages::describe_configs_response::DescribeConfigsResourceResult;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::*;
 use kafka_protocol::records::{Record, TimestampType};
 use raftlog_client::Start;
+use serde_json::json;
 
 use super::{EARLIEST, offset_at, start, words};
 
@@ -39,13 +42,17 @@ async fn create(node: &mut Connection, name: &str, settings: &str) {
     assert_eq!(create_all(node, vec![new_topic(name, settings)]).await, [NONE]);
 }
 
-/// The settings that are set on the topic, as [`new_topic`] takes them.
-async fn settings_of(node: &mut Connection, name: &str) -> String {
+async fn describe(node: &mut Connection, name: &str) -> Vec<DescribeConfigsResourceResult> {
     let resource = DescribeConfigsResource::default()
         .with_resource_type(TOPIC_RESOURCE)
         .with_resource_name(text(name));
     let request = DescribeConfigsRequest::default().with_resources(vec![resource]);
-    let mut configs = node.call(2, &request).await.unwrap().results.remove(0).configs;
+    node.call(2, &request).await.unwrap().results.remove(0).configs
+}
+
+/// The settings that are set on the topic, as [`new_topic`] takes them.
+async fn settings_of(node: &mut Connection, name: &str) -> String {
+    let mut configs = describe(node, name).await;
     configs.retain(|config| config.config_source == SET_ON_TOPIC);
     let words = configs.into_iter().map(|set| format!("{}={}", set.name, set.value.unwrap()));
     Vec::from_iter(words).join(" ")
@@ -62,6 +69,52 @@ async fn settings_read_back_as_given_until_another_protocol_changes_them() {
     assert_eq!(settings_of(&mut node, "s").await, settings);
     cluster.run("topic update s --node-retention --yes", "").await.ok();
     assert_eq!(settings_of(&mut node, "s").await, "segment.ms=600000");
+}
+
+#[tokio::test]
+async fn the_deadline_and_the_local_age_are_the_same_by_either_protocol() {
+    let (cluster, mut node) = start(1).await;
+    create(&mut node, "s", "local.retention.ms=7000 max.compaction.lag.ms=5000").await;
+    for (flags, times, described) in [
+        ("--compact", json!([5000, 7000]), "local.retention.ms=7000 max.compaction.lag.ms=5000"),
+        (
+            "--compact-within 9s --local-age forever",
+            json!([9000, i64::MAX]),
+            "local.retention.ms=-1 max.compaction.lag.ms=9000",
+        ),
+        ("--compact-within none --local-age none", json!([null, null]), ""),
+    ] {
+        cluster.run(&format!("topic update s {flags}"), "").await.ok();
+        let topic = cluster.run("topic describe s --json", "").await.json();
+        assert_eq!(json!([topic["compact_within_ms"], topic["local_age_ms"]]), times, "{flags}");
+        let expected = format!("cleanup.policy=compact delete.retention.ms=86400000 {described}");
+        assert_eq!(settings_of(&mut node, "s").await, expected.trim_end(), "{flags}");
+    }
+}
+
+#[tokio::test]
+async fn remote_storage_is_refused_without_a_bucket() {
+    let (_cluster, mut node) = start(1).await;
+    let tiered = new_topic("s", "remote.storage.enable=true");
+    assert_eq!(create_all(&mut node, vec![tiered]).await, [INVALID_CONFIG]);
+}
+
+#[tokio::test]
+async fn with_a_bucket_every_topic_has_remote_storage_by_age_and_none_by_size() {
+    let minio = Minio::start().await;
+    let cluster = Cluster::of(1).with_kafka().with_bucket(&minio.access).start().await;
+    let mut node = Connection::to(&cluster.nodes[0]).await;
+    let topics = vec![
+        new_topic("plain", ""),
+        new_topic("by-age", "remote.storage.enable=true local.retention.ms=1000"),
+        new_topic("by-size", "remote.storage.enable=true local.retention.bytes=1000"),
+    ];
+    assert_eq!(create_all(&mut node, topics).await, [NONE, NONE, INVALID_CONFIG]);
+    let defaults = describe(&mut node, "plain").await;
+    for (name, value) in [("remote.storage.enable", "true"), ("local.retention.ms", "86400000")] {
+        let config = defaults.iter().find(|config| config.name == text(name)).unwrap();
+        assert_eq!(config.value, Some(text(value)));
+    }
 }
 
 #[tokio::test]

@@ -42,6 +42,7 @@
 
 mod admin;
 mod appended;
+mod archive;
 mod atomic_write;
 mod client;
 mod connection;
@@ -82,12 +83,12 @@ pub use partitions::PartitionedProducer;
 pub use producer::{Producer, ProducerOptions, Receipt};
 pub use raftlog_proto::v1::subscription::Start as SubscriptionStart;
 pub use raftlog_proto::v1::{
-    Ack, Action, Amount, BackupChunk, Compression, Consistency, DelayedBatch, Delivery,
-    DescribeCleaningResponse, DescribeClusterResponse, DescribeProducerResponse,
+    Ack, Action, Amount, ArchiveFile, BackupChunk, Compression, Consistency, DelayedBatch,
+    Delivery, DescribeCleaningResponse, DescribeClusterResponse, DescribeProducerResponse,
     FinishUpgradeResponse, GroupPosition, Header, Member, MemberCleaning, MemberVersions,
-    NamedProducer, ProducerProgress, ReadResponse, Record, Role, Settlement, StatusResponse,
-    StoredRecord, StuckKey, Subscription, SubscriptionDetails, Timings, Topic, TopicDetails,
-    TopicSettings,
+    NamedProducer, ProducerProgress, ReadResponse, Record, ReleaseClusterResponse, Role,
+    Settlement, StatusResponse, StoredRecord, StuckKey, Subscription, SubscriptionDetails, Timings,
+    Topic, TopicDetails, TopicSettings,
 };
 pub use raftlog_proto::{
     Failure, ORDER_KEY_HEADER, Outcome, Reason, TOMBSTONE_HEADER, dead_letter, partition_name,

@@ -15,6 +15,11 @@ tests:
       - {series: 'raftlog_failed_repairs_total', values: 7+0x10}
       - {series: 'raftlog_follower_differs', values: 0x10}
       - {series: 'raftlog_certificate_valid_seconds', values: 3000000x10}
+      - {series: 'raftlog_disk_short', values: 0x10}
+      - {series: 'raftlog_bucket_up', values: 1x9 0}
+      - {series: 'raftlog_archive_lacking_files', values: 5x10}
+      - {series: 'raftlog_archive_lost_files', values: 0x10}
+      - {series: 'raftlog_archive_bad_objects', values: 0x10}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 10m
@@ -79,6 +84,59 @@ tests:
         eval_time: 10m
         exp_samples:
           - {labels: '{alertname="RaftlogLeaderSlowToApply"}', value: 1}
+
+  - name: a disk is short, and refuses nothing yet
+    interval: 1m
+    input_series:
+      - {series: 'raftlog_disk_short', values: 1x10}
+      - {series: 'raftlog_refusals_total{reason="DISK_FULL"}', values: 0x10}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="RaftlogDiskRunningShort"}', value: 1}
+
+  - name: the bucket is down
+    interval: 1m
+    input_series:
+      - {series: 'raftlog_bucket_up', values: 0x10}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="RaftlogBucketInTrouble"}', value: 1}
+
+  - name: a node goes on lacking files
+    interval: 1m
+    input_series:
+      - {series: 'raftlog_archive_lacking_files', values: 5x40}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 40m
+        exp_samples:
+          - {labels: '{alertname="RaftlogArchiveFilesLacking"}', value: 1}
+
+  - name: a file is lost
+    interval: 1m
+    input_series:
+      - {series: 'raftlog_archive_lost_files', values: 1x10}
+      - {series: 'raftlog_archive_bad_objects', values: 0x10}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="RaftlogArchiveFileLost"}', value: 1}
+
+  - name: an object is bad
+    interval: 1m
+    input_series:
+      - {series: 'raftlog_archive_lost_files', values: 0x10}
+      - {series: 'raftlog_archive_bad_objects', values: 1x10}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="RaftlogArchiveFileLost"}', value: 1}
 
   - name: everything else is wrong
     interval: 1m

@@ -60,6 +60,30 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} refuses appends, because the leader or a majority is out of disk space"
+      - alert: RaftlogDiskRunningShort
+        expr: raftlog_disk_short == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is running short of disk space: add room, shorten retention, or use a bucket"
+      - alert: RaftlogBucketInTrouble
+        expr: raftlog_bucket_up == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The bucket fails or is slow for {{ $labels.instance }}, so old records pile up on the disks: `raftlog status` says why"
+      - alert: RaftlogArchiveFilesLacking
+        expr: raftlog_archive_lacking_files > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} lacks files of the archive, so those have too few copies"
+      - alert: RaftlogArchiveFileLost
+        expr: raftlog_archive_lost_files + raftlog_archive_bad_objects > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} finds no good copy of a file of the archive: `raftlog status` names the file"
       - alert: RaftlogFollowerFallsBehind
         expr: raftlog_follower_lag_entries > 10000
         for: 5m
@@ -77,7 +101,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} has a damaged segment that it cannot repair"
+          summary: "{{ $labels.instance }} has a damaged segment or file that it cannot repair"
       - alert: RaftlogReplicasDiffer
         expr: raftlog_follower_differs == 1
         for: 0m

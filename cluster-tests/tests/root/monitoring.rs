@@ -11,7 +11,10 @@ fn deployed(name: &str) -> String {
 
 #[tokio::test]
 async fn every_query_of_the_dashboard_or_the_alert_rules_has_data() {
-    let mut cluster = Cluster::of(3).build();
+    // Only a node with a bucket has a series for it.
+    let bucket = tempfile::tempdir().unwrap();
+    let url = format!("bucket.url=file://{}", bucket.path().display());
+    let mut cluster = Cluster::of(3).set(&url).build();
     cluster.secure().await;
     cluster.start_all().await;
     let targets: Vec<&str> = cluster.nodes.iter().map(|node| node.http_address.as_str()).collect();
@@ -47,7 +50,7 @@ async fn every_query_of_the_dashboard_or_the_alert_rules_has_data() {
     let rules = fs::read_to_string(deployed("prometheus/alerts.yml")).unwrap();
     let conditions = rules.lines().filter_map(|line| line.trim().strip_prefix("expr: "));
     queries.extend(conditions.map(|expr| format!("{} >= 0", expr.rsplitn(3, ' ').last().unwrap())));
-    assert_eq!(queries.len(), 34);
+    assert_eq!(queries.len(), 38);
     cluster.run("subscription create t s", "").await.ok();
     // Only a group that has missed records has a series for that.
     cluster.run("append trimmed", "x").await.ok();

@@ -78,6 +78,11 @@ async fn managing_takes_more_than_the_right_to_read() {
         reader.cancel_delayed("t", &[1]).await.map(drop),
         reader.start_cleaning().await.map(drop),
         reader.describe_cleaning(None).await.map(drop),
+        reader.archive_files(Some("u")).await.map(drop),
+        reader.describe_lost_file("f").await.map(drop),
+        reader.give_up_file("f").await,
+        reader.measure_release("c").await.map(drop),
+        reader.release_cluster("c").await.map(drop),
         reader.delete_group("own.a").await,
     ]);
 }

@@ -41,7 +41,9 @@ pub mod types;
 
 use std::sync::Arc;
 
-pub use admin::{BackupChunk, Brokers, ClusterAdmin, ClusterChange, Endpoint, MemberInfo};
+pub use admin::{
+    BackupChunk, Brokers, ClusterAdmin, ClusterChange, Endpoint, FileFilter, FileInfo, MemberInfo,
+};
 pub use changes::retry_on_conflict;
 pub use consume::{
     FindRequest, FollowManyRequest, PageFormat, PartitionPage, Poll, PollResult, PollSet, Polled,

@@ -12,7 +12,10 @@ use indicatif::ProgressBar;
 use raftlog_client::{Backup, Client};
 use raftlog_runtime::config::UsageError;
 use raftlog_runtime::env::Env;
+use raftlog_runtime::format::counted;
+use raftlog_state::version::Version;
 use raftlog_store::backup::Reader;
+use raftlog_store::checked_backup::CheckedReader;
 use tokio::runtime::Handle;
 
 use crate::consent::Consent;
@@ -89,15 +92,28 @@ async fn copy(client: &Client, output: impl Write + Send + 'static) -> Result<St
     };
     Env::os()
         .blocking(move || {
-            let checked = Reader::new(&mut tee, Path::new("the backup")).and_then(|mut reader| {
-                while reader.next_part()?.is_some() {}
-                Ok(reader.cluster_id)
-            });
-            let cluster_id = tee.failure.take().map_or(checked, Err)?;
+            let checked = Reader::new(&mut tee, Path::new("the backup")).and_then(check);
+            let contents = tee.failure.take().map_or(checked, Err)?;
             tee.output.flush()?;
-            Ok(format!("backed up {} of cluster {cluster_id}", ByteSize(tee.progress.position())))
+            Ok(format!("backed up {} of {contents}", ByteSize(tee.progress.position())))
         })
         .await
+}
+
+/// Reads a backup to its end, and says what it is of.
+fn check(mut reader: Reader<impl Read>) -> Result<String> {
+    let cluster = format!("cluster {}", reader.cluster_id);
+    if reader.version > Version::MAX {
+        // This build cannot follow a newer cluster's state, so the parts' checksums must do.
+        while reader.next_part()?.is_some() {}
+        return Ok(cluster);
+    }
+    let mut reader = CheckedReader::new(reader);
+    while reader.next_part()?.is_some() {}
+    Ok(match reader.finish()?.state().archive.files().count() {
+        0 => cluster,
+        files => format!("{cluster} (with {} of the archive)", counted(files as u64, "file")),
+    })
 }
 
 /// Reads the backup, and writes out what it reads.

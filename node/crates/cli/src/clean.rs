@@ -19,21 +19,29 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(10);
 const DOWN_AFTER: Duration = Duration::from_secs(3);
 /// A member that answers, but has got no further for so long, is stuck.
 const STUCK_AFTER: Duration = Duration::from_secs(30);
+/// A cleaning that has had an obstacle for so long, and has got no further, is held up by it.
+const HELD_UP_AFTER: Duration = Duration::from_secs(12);
 
 pub async fn run(client: Client) -> Result<()> {
     let before = client.describe_cleaning(None).await?;
     let log = ByteSize(before.remaining_bytes);
     let live = ByteSize(before.live_bytes.unwrap_or(0));
-    say!("cleaning {log} of log, which copies at most {live}");
+    let files = match ByteSize(before.archive_bytes) {
+        ByteSize(0) => String::new(),
+        archive => format!(", and rewrites what holds removed records in {archive} of archive"),
+    };
+    say!("cleaning {log} of log, which copies at most {live}{files}");
     check_room(&before, "nothing was begun")?;
     let goal = client.start_cleaning().await?;
     let began = Instant::now();
 
     let bar = byte_progress(Some(before.remaining_bytes))?;
     let mut tracker = ProgressTracker::default();
+    let mut obstruction = Obstruction::default();
     let mut reported_at = began;
     let mut had_room_at = began;
-    let members = loop {
+    let (members, after) = loop {
+        let polled_at = Instant::now();
         tokio::time::sleep(POLL_INTERVAL).await;
         let now = match client.describe_cleaning(Some(goal)).await {
             Err(error @ Error::TimedOut { .. }) => {
@@ -48,15 +56,19 @@ pub async fn run(client: Client) -> Result<()> {
         } else if had_room_at.elapsed() >= DOWN_AFTER {
             check_room(&now, "nothing is lost, and it goes on by itself once there is")?;
         }
+        obstruction.check(&now, polled_at.elapsed())?;
         let members = tracker.classify(goal, &now);
         if now.remaining_bytes == 0 && members.working.is_empty() {
-            break members;
+            break (members, now);
         } else if reported_at.elapsed() >= REPORT_INTERVAL
-            && (bar.is_hidden() || now.remaining_bytes == 0)
+            && (bar.is_hidden() || now.remaining_bytes == 0 || now.only_files_remain)
         {
             reported_at = Instant::now();
             bar.suspend(|| match now.remaining_bytes {
                 0 => say!("waiting for {} to delete the old files", listed(&members.working)),
+                _ if now.only_files_remain => {
+                    say!("the log is done, and files of the archive are being rewritten")
+                }
                 bytes => say!("{} of log to go", ByteSize(bytes)),
             });
         }
@@ -65,6 +77,14 @@ pub async fn run(client: Client) -> Result<()> {
 
     if !members.down.is_empty() {
         say!("warning: down, and so not clean until back and caught up: {}", listed(&members.down));
+    }
+    for obstacle in &after.obstacles {
+        say!("warning: old files may outlast this command, because {obstacle}");
+    }
+    for id in &after.unreleased_clusters {
+        say!(
+            "warning: the objects of the former cluster {id} are not cleaned: see `raftlog bucket release`"
+        );
     }
     if !members.stuck.is_empty() {
         bail!(
@@ -83,6 +103,33 @@ fn check_room(cleaning: &DescribeCleaningResponse, consequence: &str) -> Result<
         listed(&cleaning.short_of_room)
     );
     Ok(())
+}
+
+/// Tells when trouble with the archive holds the cleaning up. Such trouble alone is no reason to
+/// fail, since the cleaning may need neither the bucket nor the lost file.
+#[derive(Default)]
+struct Obstruction {
+    remaining_bytes: u64,
+    /// For how long there have been obstacles since `remaining_bytes` last fell.
+    lasted: Duration,
+}
+
+impl Obstruction {
+    /// `interval` is the time since the previous report.
+    fn check(&mut self, cleaning: &DescribeCleaningResponse, interval: Duration) -> Result<()> {
+        if cleaning.remaining_bytes < self.remaining_bytes || cleaning.remaining_bytes == 0 {
+            self.lasted = Duration::ZERO;
+        } else if !cleaning.obstacles.is_empty() {
+            self.lasted += interval;
+        }
+        self.remaining_bytes = cleaning.remaining_bytes;
+        ensure!(
+            self.lasted < HELD_UP_AFTER,
+            "the cleaning is not finished, and {}. It goes on by itself once that is cured",
+            cleaning.obstacles.join("; ")
+        );
+        Ok(())
+    }
 }
 
 #[derive(Default)]
@@ -129,5 +176,28 @@ impl ProgressTracker {
             list.push(member.name.clone());
         }
         states
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether reports with these figures, each half of the limit after the last, end the command.
+    fn is_held_up(remaining_bytes: &[u64], obstacles: &[&str]) -> bool {
+        let mut obstruction = Obstruction::default();
+        remaining_bytes.iter().any(|&remaining_bytes| {
+            let obstacles = obstacles.iter().map(ToString::to_string).collect();
+            let report =
+                DescribeCleaningResponse { remaining_bytes, obstacles, ..Default::default() };
+            obstruction.check(&report, HELD_UP_AFTER / 2).is_err()
+        })
+    }
+
+    #[test]
+    fn only_an_obstacle_together_with_no_progress_ends_the_command() {
+        assert!(is_held_up(&[9, 1, 1, 1], &["the bucket is down"]));
+        assert!(!is_held_up(&[9, 8, 8, 7, 0, 0, 0], &["the bucket is down"]));
+        assert!(!is_held_up(&[9, 1, 1, 1], &[]));
     }
 }

@@ -7,7 +7,9 @@ use clap::Args;
 use raftlog_core::{DataDir, Inspection, LogIndex, PartitionIndex, SegmentReader};
 use raftlog_runtime::format::counted;
 use raftlog_store::checkpoints::inspect_checkpoints;
+use raftlog_store::files::local::LocalFiles;
 use raftlog_store::identity;
+use raftlog_store::replay::{Replay, describe_file};
 use serde_json::{Value, json};
 
 use crate::output::{TextColumns, print, table};
@@ -32,6 +34,17 @@ pub struct SegmentReport {
     pub problem: Option<String>,
 }
 
+/// What a folder has of the files that its last state lists.
+#[derive(Default)]
+pub struct ArchiveReport {
+    /// The files that should be in the folder.
+    pub local_files: u64,
+    /// The files that are only in the bucket, and so are not checked.
+    pub bucket_files: u64,
+    /// One for each file that is missing or damaged.
+    pub problems: Vec<String>,
+}
+
 /// Opens a node's folder. Unlike [`DataDir::open`], it never creates one.
 pub fn open_stopped(dir: &Path) -> Result<DataDir> {
     let is_ours = ["identity", "commitlog"].iter().any(|name| dir.join(name).exists());
@@ -50,6 +63,7 @@ struct Report {
     stopped_cleanly: bool,
     has_torn_tail: bool,
     segments: Vec<SegmentReport>,
+    archive: ArchiveReport,
     index_runs: u64,
     checkpoints: u64,
     problems: Vec<String>,
@@ -66,7 +80,7 @@ pub fn run(Options { dir, json }: Options) -> Result<()> {
     let advice = if report.is_fatal {
         "a node will not start on it. If a majority is whole, move it aside"
     } else {
-        "a node repairs its segments from its peers, and rebuilds its caches, when it runs"
+        "a node repairs its segments and files from its peers, and rebuilds its caches, when it runs"
     };
     ensure!(report.problems.is_empty(), "{} is damaged: {advice}", dir.display());
     Ok(())
@@ -95,6 +109,13 @@ impl Report {
         problems.extend(runs.iter().filter_map(|run| Some(run.as_ref().err()?.to_string())));
         problems
             .extend(checkpoints.iter().filter_map(|file| Some(file.as_ref().err()?.to_string())));
+        // A node of a newer version may have entries that this build cannot apply.
+        let archive = log
+            .as_ref()
+            .filter(|_| marker.is_some())
+            .and_then(|log| or_note(&mut problems, verify_archive(folder, &log.segments)));
+        let archive = archive.unwrap_or_default();
+        problems.extend_from_slice(&archive.problems);
 
         Ok(Self {
             name: identity.name,
@@ -105,6 +126,7 @@ impl Report {
             stopped_cleanly: log.as_ref().is_some_and(|log| log.stopped_cleanly),
             has_torn_tail: log.as_ref().is_some_and(|log| log.has_torn_tail),
             segments,
+            archive,
             index_runs: runs.len() as u64,
             checkpoints: checkpoints.len() as u64,
             problems,
@@ -120,6 +142,8 @@ impl Report {
             "stopped_cleanly": self.stopped_cleanly,
             "torn_tail": self.has_torn_tail,
             "segments": self.segments.iter().map(SegmentReport::as_json).collect::<Value>(),
+            "archive_files": self.archive.local_files,
+            "bucket_files": self.archive.bucket_files,
             "problems": self.problems,
         })
     }
@@ -146,10 +170,15 @@ impl Report {
             rows,
         ))?;
 
+        let files = counted(self.archive.local_files, "archive file");
+        let elsewhere = match self.archive.bucket_files {
+            0 => String::new(),
+            count => format!(" (and {count} in the bucket, not checked)"),
+        };
         let runs = counted(self.index_runs, "index run");
         let checkpoints = counted(self.checkpoints, "checkpoint");
         let problems = counted(self.problems.len() as u64, "problem");
-        print(format!("\n{runs}, {checkpoints}, {problems}"))?;
+        print(format!("\n{files}{elsewhere}, {runs}, {checkpoints}, {problems}"))?;
         self.problems.iter().try_for_each(print)
     }
 }
@@ -202,4 +231,30 @@ pub fn verify(segment: &SegmentReader) -> SegmentReport {
         damaged_entries,
         problem: problem.map(|error| error.to_string()),
     }
+}
+
+/// Reads every file of the archive that the folder should have.
+pub fn verify_archive(folder: &DataDir, segments: &[SegmentReader]) -> Result<ArchiveReport> {
+    let replay = Replay::of_folder(folder, segments)?;
+    // An entry behind a damaged one may have dropped a file that is still listed here.
+    let is_list_current = replay.covers(segments);
+    let present = LocalFiles::inspect(folder)?;
+    let mut report = ArchiveReport::default();
+    for file in replay.state.archive.files() {
+        let is_present = present.has(file.id());
+        if file.is_in_bucket() && !is_present {
+            report.bucket_files += 1;
+        } else if is_present || is_list_current {
+            report.local_files += 1;
+            let problem = match present.read_checked(file) {
+                Ok(_) => continue,
+                Err(_) if !is_present => "is missing",
+                Err(error) if error.is_damage() => "is damaged",
+                Err(error) => return Err(error.into()),
+            };
+            let file = describe_file(&replay.state, file);
+            report.problems.push(format!("the archive's file {file}, {problem}"));
+        }
+    }
+    Ok(report)
 }

@@ -15,8 +15,10 @@
 
 mod advice;
 mod append;
+mod archive;
 mod backup;
 mod bench;
+mod bucket;
 mod certs;
 mod clean;
 mod connection;
@@ -98,6 +100,12 @@ enum Command {
     Delayed(delayed::Action),
     /// Take all that has been deleted, erased or superseded off every member's disk
     Clean,
+    /// List the files that hold old records, or give up a lost one
+    #[command(subcommand)]
+    Archive(archive::Action),
+    /// Delete the objects of a cluster that this one was restored from
+    #[command(subcommand)]
+    Bucket(bucket::Action),
     /// Show each node's progress, and where appends spend their time
     Status(status::Options),
     /// Measure append throughput and latency
@@ -174,6 +182,8 @@ async fn run(connection: &Connection, command: Command, run_node: RunNode) -> Re
         Command::Work(options) => work::run(connection.client()?, options).await,
         Command::Delayed(action) => delayed::run(connection.client()?, action).await,
         Command::Clean => clean::run(connection.client()?).await,
+        Command::Archive(action) => archive::run(connection.client()?, action).await,
+        Command::Bucket(action) => bucket::run(connection.client()?, action).await,
         Command::Status(options) => status::run(connection.client()?, options).await,
         Command::Member(action) => member::run(connection.client()?, action).await,
         Command::Leader(action) => leader::run(connection.client()?, action).await,

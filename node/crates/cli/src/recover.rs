@@ -10,7 +10,7 @@ use clap::Args;
 use prost::Message;
 use raftlog_core::{DataDir, Inspection, LogIndex, SegmentReader};
 use raftlog_runtime::env::Env;
-use raftlog_runtime::format::listed;
+use raftlog_runtime::format::{counted, listed};
 use raftlog_state::entry::command::Command;
 use raftlog_state::stored::Checkpoint;
 use raftlog_store::checkpoints::Checkpoints;
@@ -18,7 +18,7 @@ use raftlog_store::identity;
 use raftlog_store::shortfall::Shortfall;
 
 use crate::consent::Consent;
-use crate::inspect::{open_stopped, verify};
+use crate::inspect::{open_stopped, verify, verify_archive};
 use crate::output::say;
 use crate::restore::shortfall_warnings;
 
@@ -65,6 +65,16 @@ pub fn run(Options { data_dir, consent }: Options) -> Result<()> {
     for problem in segments.iter().filter_map(|segment| verify(segment).problem) {
         say!(
             "- DAMAGE: {problem}. No old member can repair it afterwards, and no node can join until retention has deleted it."
+        );
+    }
+    let archive = verify_archive(&folder, &segments)?;
+    for problem in &archive.problems {
+        say!("- LOST, unless you copy it from another node's archive folder: {problem}.");
+    }
+    if archive.bucket_files > 0 {
+        say!(
+            "- It has {} only in the bucket. Start it with the same bucket.url, and keep the old cluster's objects until `raftlog status` says that they can be released.",
+            counted(archive.bucket_files, "file")
         );
     }
     if !own.has_been_voter {

@@ -9,15 +9,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use bytes::Bytes;
+use bytesize::ByteSize;
 use clap::Args;
-use prost::Message;
-use raftlog_core::{CommitLog, DataDir, Entry, Flush, Offset, Options as LogOptions};
+use raftlog_core::{CommitLog, DataDir, Entry, Error, Flush, Offset, Options as LogOptions};
 use raftlog_runtime::env::Env;
 use raftlog_state::entry::kind::is_boundary;
-use raftlog_state::stored::Checkpoint;
 use raftlog_state::version::Version;
 use raftlog_store::backup::{Part, Reader};
+use raftlog_store::checked_backup::CheckedReader;
 use raftlog_store::checkpoints::Checkpoints;
 use raftlog_store::files::local::{self, LocalFiles};
 use raftlog_store::identity;
@@ -30,6 +29,8 @@ use crate::output::{byte_progress, say};
 const NODE_FILES: [&str; 7] =
     ["identity", "commitlog", local::DIR, "snapshot", "checkpoints", "index", "async"];
 const MAX_QUEUED_BYTES: usize = 32 << 20;
+const ROOM_NEEDED: &str =
+    "a restore needs room for the whole backup, even for what was in a bucket";
 
 #[derive(Args)]
 pub struct Options {
@@ -46,8 +47,8 @@ pub fn run(Options { file, data_dir }: Options) -> Result<()> {
     } else {
         let opened =
             File::open(&file).with_context(|| format!("cannot open {}", file.display()))?;
-        let length = opened.metadata()?.len();
-        (Box::new(opened), Some(length))
+        let metadata = opened.metadata()?;
+        (Box::new(opened), metadata.is_file().then_some(metadata.len()))
     };
     let input = BufReader::with_capacity(1 << 20, byte_progress(length)?.wrap_read(input));
     let reader = Reader::new(input, &file)?;
@@ -69,7 +70,18 @@ pub fn run(Options { file, data_dir }: Options) -> Result<()> {
     );
     let is_used = folder.list()?.iter().any(|name| NODE_FILES.contains(&name.as_str()));
     ensure!(!is_used, "{dir} holds a node's data already: give a new or empty folder");
-    if let Err(error) = fill(&folder, reader) {
+    if let Some((needed, free)) = length.zip(folder.free_bytes()?) {
+        ensure!(
+            needed <= free,
+            "the disk of {dir} is too small, with {} free for a backup of {}: {ROOM_NEEDED}",
+            ByteSize(free),
+            ByteSize(needed)
+        );
+    }
+    if let Err(mut error) = fill(&folder, CheckedReader::new(reader)) {
+        if error.downcast_ref().is_some_and(Error::is_disk_full) {
+            error = error.context(format!("the disk of {dir} is too small, and {ROOM_NEEDED}"));
+        }
         clear(&data_dir).unwrap_or_else(|error| say!("cannot clear {dir}: {error}"));
         return Err(error.context("nothing was restored"));
     }
@@ -82,7 +94,7 @@ pub fn run(Options { file, data_dir }: Options) -> Result<()> {
 }
 
 /// Writes the backup's files, its snapshot, and then its entries.
-fn fill(folder: &DataDir, mut reader: Reader<impl Read>) -> Result<()> {
+fn fill(folder: &DataDir, mut reader: CheckedReader<impl Read>) -> Result<()> {
     let options = LogOptions { cache_bytes: 0, ..LogOptions::default() };
     let log = CommitLog::open(folder, options)?;
     let checkpoints = Checkpoints::open(folder)?;
@@ -90,20 +102,18 @@ fn fill(folder: &DataDir, mut reader: Reader<impl Read>) -> Result<()> {
     let mut snapshot = Vec::new();
     while let Some(Part::Snapshot(piece)) = &part {
         snapshot.extend_from_slice(piece);
-        ensure!(snapshot.len() <= MAX_SNAPSHOT_BYTES, "the backup's snapshot is too large");
         part = reader.next_part()?;
     }
     if !snapshot.is_empty() {
         checkpoints.store_snapshot(&snapshot)?;
         checkpoints.restore(&log)?;
     }
-    let mut shortfall = Shortfall::after(Checkpoint::decode(Bytes::from(snapshot))?);
+    drop(snapshot);
     while let Some(Part::Entry(entry)) = part {
-        shortfall.add(&entry)?;
         append(&log, entry)?;
         part = reader.next_part()?;
     }
-    ensure!(part.is_none(), "the backup's parts are out of order");
+    let shortfall = reader.finish()?;
     let nothing_queued = 0;
     wait_for_queue(&log, nothing_queued)?;
     for warning in shortfall_warnings(&shortfall) {
@@ -113,7 +123,7 @@ fn fill(folder: &DataDir, mut reader: Reader<impl Read>) -> Result<()> {
 }
 
 /// Writes the files of the archive, and returns the part after them.
-fn store_files(folder: &DataDir, reader: &mut Reader<impl Read>) -> Result<Option<Part>> {
+fn store_files(folder: &DataDir, reader: &mut CheckedReader<impl Read>) -> Result<Option<Part>> {
     let files = LocalFiles::open(folder)?;
     let mut part = reader.next_part()?;
     while let Some(Part::File(id, _)) = part {
@@ -155,7 +165,10 @@ fn append(log: &CommitLog, entry: Entry) -> Result<()> {
 fn wait_for_queue(log: &CommitLog, most_bytes: usize) -> Result<()> {
     while log.progress().queued_bytes > most_bytes {
         // The log would wait for space, for ever.
-        ensure!(!log.progress().disk_full, "the disk has no room for the next segment");
+        ensure!(
+            !log.progress().disk_full,
+            "the disk is too small for the next segment, and {ROOM_NEEDED}"
+        );
         log.check()?;
         std::thread::sleep(Duration::from_millis(1));
     }

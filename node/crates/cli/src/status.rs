@@ -6,7 +6,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::Args;
 use raftlog_client::{Client, Error, StatusResponse, SubscriptionDetails};
-use raftlog_proto::v1::{NodeStatus, Role};
+use raftlog_proto::v1::{ArchiveStatus, NodeStatus, Role};
+use raftlog_runtime::archive::{archive_sizes, latest_archive};
 use raftlog_runtime::disk::flush_micros;
 use raftlog_runtime::format::{
     NODE_COLUMNS, STAGE_COLUMNS, counted, millis, node_row, role, stage_rows,
@@ -111,6 +112,25 @@ fn node_as_json(node: &NodeStatus) -> Value {
         "flush_ms": node.disk.as_ref().and_then(flush_micros).map(millis),
         "appends": node.appends,
         "stages": stages.collect::<Value>(),
+        "archive": node.archive.as_ref().map(archive_troubles_as_json),
+    })
+}
+
+fn archive_troubles_as_json(archive: &ArchiveStatus) -> Value {
+    json!({
+        "lacking_files": archive.lacking_files,
+        "lost_files": archive.lost_files,
+        "bad_objects": archive.bad_objects,
+        "bucket_trouble": Some(&archive.bucket_trouble).filter(|trouble| !trouble.is_empty()),
+    })
+}
+
+fn archive_as_json(archive: &ArchiveStatus) -> Value {
+    json!({
+        "local_bytes": archive.local_bytes,
+        "bucket_bytes": archive.bucket_bytes,
+        "inherited_files": archive.inherited_files,
+        "unreleased_clusters": archive.unreleased_clusters,
     })
 }
 
@@ -121,6 +141,7 @@ fn as_json(status: &StatusResponse, subscriptions: Option<Vec<SubscriptionDetail
         "term": status.term,
         "verdict": status.verdict,
         "nodes": status.nodes.iter().map(node_as_json).collect::<Value>(),
+        "archive": latest_archive(&status.nodes).map(archive_as_json),
         "subscriptions": subscriptions.map(|all| all.iter().map(subscription::as_json).collect::<Value>()),
     })
 }
@@ -137,6 +158,7 @@ fn as_text(
     if !nodes.is_empty() {
         parts.push(table(NODE_COLUMNS, TextColumns(3), nodes.iter().map(node_row)));
     }
+    parts.extend(archive_sizes(nodes).map(|sizes| format!("the archive takes {sizes}")));
     for node in nodes.iter().filter(|node| node.appends > 0) {
         let appends = counted(node.appends, "append");
         let stages = table(STAGE_COLUMNS, TextColumns(1), stage_rows(node));

@@ -17,6 +17,7 @@
 //! A node is started from a [`NodeSetup`], which has the few of these values that its owner must choose.
 #![expect(missing_docs, reason = "an inner layer of the node, with no stable API")]
 
+pub mod archive;
 pub mod auth;
 pub mod budgets;
 pub mod config;

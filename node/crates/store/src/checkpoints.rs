@@ -101,6 +101,16 @@ impl Checkpoints {
         })
     }
 
+    /// For a stopped node's folder. Unlike [`Self::open`], it creates nothing.
+    pub(crate) fn inspect(root: &DataDir) -> Self {
+        Self {
+            root: root.clone(),
+            dir: root.existing_child(DIR),
+            has_snapshot: AtomicBool::new(false),
+            settled_end: AtomicU64::new(0),
+        }
+    }
+
     pub fn restore(&self, log: &CommitLog) -> Result<Restored> {
         let mut snapshot = Checkpoint::decode(self.snapshot()?.unwrap_or_default())?;
         if let Some(encoded) = self.fetched()? {
@@ -199,7 +209,7 @@ impl Checkpoints {
     }
 
     /// In log order.
-    fn stored(&self) -> raftlog_core::Result<Vec<LogIndex>> {
+    pub(crate) fn stored(&self) -> raftlog_core::Result<Vec<LogIndex>> {
         Ok(self.dir.list()?.iter().filter_map(|name| last_entry_in(name)).collect())
     }
 

@@ -21,6 +21,7 @@
 mod apply;
 pub mod archive;
 pub mod backup;
+pub mod checked_backup;
 pub mod checkpoints;
 pub mod cleaner;
 mod clock;
@@ -35,6 +36,7 @@ pub mod health;
 pub mod identity;
 pub mod queue;
 pub mod read;
+pub mod replay;
 pub mod shortfall;
 pub mod snapshot;
 mod storage;

@@ -2,7 +2,8 @@
 //!
 //! Erased and deleted records stay in the log's files until the cleaner has copied what is live
 //! around them. An operator sets a *goal*, which is a boundary in the log. The log is clean once
-//! every member has deleted all that is before the goal.
+//! every member has deleted all that is before the goal, and the archive's files have been written
+//! again without such records.
 
 use std::sync::Arc;
 
@@ -21,13 +22,20 @@ use raftlog_store::unreadable::Unreadable;
 
 use crate::admin::ClusterAdmin;
 use crate::descriptions::{describe_members, leading};
+use crate::status::obstacles;
 
 pub struct CleaningReport {
+    /// Of the log. It is 1 while only files remain, so that zero always means done.
     pub remaining_bytes: u64,
+    pub only_files_remain: bool,
     pub live_bytes: Option<u64>,
     /// Sorted by name.
     pub members: Vec<MemberCleaning>,
     pub short_of_room: Vec<String>,
+    pub archive_bytes: u64,
+    /// What may hold the cleaning up, in the verdict's words.
+    pub obstacles: Vec<String>,
+    pub unreleased_clusters: Vec<String>,
 }
 
 /// Both indexes are `None` for a member that did not answer.
@@ -63,20 +71,29 @@ impl ClusterAdmin {
             let live_bytes = survey.as_ref().map(Survey::live_bytes);
             let awaits_files = state.version() >= Version::THIRD
                 && goal.is_some_and(|goal| state.archive.progress().cleaned_for < goal.0);
-            Ok((
-                bytes_from(live_start)?.saturating_sub(after_goal).max(awaits_files.into()),
-                live_bytes,
-            ))
+            Ok((bytes_from(live_start)?.saturating_sub(after_goal), live_bytes, awaits_files))
         };
-        let (remaining_bytes, live_bytes) = shard.search(measure).await?;
+        let (log_bytes, live_bytes, awaits_files) = shard.search(measure).await?;
 
         let members = shard.report().members;
         let descriptions =
             describe_members(&self.router, &shard, &members, DescribeRequest::default()).await;
         let leader = leading(&descriptions);
         let short_of_room = leader.map(|leader| leader.short_of_room.clone()).unwrap_or_default();
-        let members = progress_by_name(members, descriptions);
-        Ok(CleaningReport { remaining_bytes, live_bytes, members, short_of_room })
+        let nodes = Vec::from_iter(
+            descriptions.iter().filter_map(|description| description.status.clone()),
+        );
+        let archive = shard.archive_status();
+        Ok(CleaningReport {
+            remaining_bytes: log_bytes.max(awaits_files.into()),
+            only_files_remain: awaits_files && log_bytes == 0,
+            live_bytes,
+            members: progress_by_name(members, descriptions),
+            short_of_room,
+            archive_bytes: archive.local_bytes + archive.bucket_bytes,
+            obstacles: obstacles(&nodes),
+            unreleased_clusters: archive.unreleased_clusters,
+        })
     }
 }
 

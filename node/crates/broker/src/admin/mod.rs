@@ -1,9 +1,11 @@
-//! Running the cluster: its members, its leader, its version, its cleaning and its backups.
+//! Running the cluster: its members, its leader, its version, its cleaning, its archive and its
+//! backups.
 //!
 //! An operator may call any node, and may lose the answer, since removing the leader or moving the
 //! leadership ends the very term in which the call was made. So every [`ClusterChange`] is safe to
 //! repeat.
 
+mod archive;
 mod backup;
 mod brokers;
 mod cleaning;
@@ -11,6 +13,7 @@ mod upgrade;
 
 use std::sync::Arc;
 
+pub use archive::{FileFilter, FileInfo};
 pub use backup::BackupChunk;
 use backup::MAX_BACKUPS;
 pub use brokers::{Brokers, Endpoint};

@@ -18,6 +18,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+pub(crate) use diagnosis::obstacles;
 use diagnosis::{ConsumerTroubles, Findings, diagnose};
 use futures_util::future::join;
 use parking_lot::Mutex;

@@ -93,6 +93,8 @@ impl Status {
             is_short_of_room: is_leader && !shard.short_of_room().is_empty(),
             log_bytes: shard.log_bytes(),
             disk: shard.disk(),
+            archive: shard.archive_status(),
+            has_bucket: shard.has_bucket(),
             groups,
             omitted_positions,
             subscriptions: access.map_or_else(Vec::new, |access| {

@@ -13,7 +13,9 @@ use generated::log_service_server::{LogService, LogServiceServer};
 use generated::subscription_service_server::SubscriptionServiceServer;
 use generated::topic_service_server::TopicServiceServer;
 use raftlog_broker::types::{CommittedOffset, GroupPosition, Partition, Version};
-use raftlog_broker::{BackupChunk, Broker, ClusterChange, Listing, MemberInfo, TopicPin};
+use raftlog_broker::{
+    BackupChunk, Broker, ClusterChange, FileFilter, FileInfo, Listing, MemberInfo, TopicPin,
+};
 use raftlog_core::LogIndex;
 use raftlog_proto::v1;
 use raftlog_runtime::auth::Caller;
@@ -284,6 +286,62 @@ impl ClusterService for Handlers {
             live_bytes: report.live_bytes,
             members: members.collect(),
             short_of_room: report.short_of_room,
+            only_files_remain: report.only_files_remain,
+            archive_bytes: report.archive_bytes,
+            obstacles: report.obstacles,
+            unreleased_clusters: report.unreleased_clusters,
         }))
+    }
+
+    async fn list_archive_files(
+        &self,
+        request: Request<v1::ListArchiveFilesRequest>,
+    ) -> Answer<v1::ListArchiveFilesResponse> {
+        let (caller, request) = caller_and_message(request);
+        let given = |text: String| Some(text).filter(|text| !text.is_empty());
+        let filter = FileFilter { topic: given(request.topic), name: given(request.name) };
+        let Listing { items, next_page_token } = self
+            .broker
+            .cluster
+            .list_files(&caller, filter, &request.page_token, request.page_size)
+            .await?;
+        let files = items.into_iter().map(file_message).collect();
+        Ok(Response::new(v1::ListArchiveFilesResponse { files, next_page_token }))
+    }
+
+    async fn give_up_file(
+        &self,
+        request: Request<v1::GiveUpFileRequest>,
+    ) -> Answer<v1::GiveUpFileResponse> {
+        let (caller, request) = caller_and_message(request);
+        let file =
+            self.broker.cluster.give_up_file(&caller, &request.name, request.dry_run).await?;
+        Ok(Response::new(v1::GiveUpFileResponse { file: Some(file_message(file)) }))
+    }
+
+    async fn release_cluster(
+        &self,
+        request: Request<v1::ReleaseClusterRequest>,
+    ) -> Answer<v1::ReleaseClusterResponse> {
+        let (caller, request) = caller_and_message(request);
+        let (objects, bytes) = self
+            .broker
+            .cluster
+            .release_cluster(&caller, &request.cluster_id, request.dry_run)
+            .await?;
+        Ok(Response::new(v1::ReleaseClusterResponse { objects, bytes }))
+    }
+}
+
+fn file_message(FileInfo { file, partition }: FileInfo) -> v1::ArchiveFile {
+    v1::ArchiveFile {
+        name: file.id().to_string(),
+        topic: partition.topic.name.to_string(),
+        partition: partition.number,
+        first_offset: file.first_offset,
+        end_offset: file.end_offset,
+        records: file.record_count.into(),
+        bytes: file.bytes.into(),
+        is_in_bucket: file.is_in_bucket(),
     }
 }

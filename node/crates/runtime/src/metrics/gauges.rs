@@ -7,7 +7,7 @@ use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
-use raftlog_proto::v1::Disk;
+use raftlog_proto::v1::{ArchiveStatus, Disk};
 use raftlog_state::version::Version;
 
 use crate::disk::flush_micros;
@@ -39,6 +39,8 @@ pub struct ShardGauges {
     pub is_short_of_room: bool,
     pub log_bytes: u64,
     pub disk: Disk,
+    pub archive: ArchiveStatus,
+    pub has_bucket: bool,
     pub groups: Vec<GroupLag>,
     pub omitted_positions: usize,
     pub subscriptions: Vec<SubscriptionGauges>,
@@ -91,6 +93,7 @@ impl Gauges {
         registry.register("secrets_outdated", "1 if tokens or certificates fail to load", outdated);
         if let Some(shard) = self.shard {
             shard.register_scalars(&mut registry);
+            register_archive(&mut registry, &shard.archive, shard.has_bucket);
             register_groups(&mut registry, shard.groups);
             register_subscriptions(&mut registry, &shard.subscriptions);
             register_followers(&mut registry, shard.followers);
@@ -164,6 +167,41 @@ impl ShardGauges {
         if let Some(free_bytes) = disk.free_bytes {
             gauge("disk_free_bytes", "Free space for the data folder", free_bytes as f64);
         }
+        gauge("disk_short", "1 while the disk is running short of space", disk.is_short.into());
+    }
+}
+
+fn register_archive(registry: &mut Registry, archive: &ArchiveStatus, has_bucket: bool) {
+    let sizes = Family::<[(&str, &str); 1], Gauge>::default();
+    for (place, bytes) in [("local", archive.local_bytes), ("bucket", archive.bucket_bytes)] {
+        sizes.get_or_create(&[("place", place)]).set(bytes as i64);
+    }
+    registry.register(
+        "archive_bytes",
+        "The archive's files, on each disk and in the bucket",
+        sizes,
+    );
+
+    let mut gauge = |name, help, value: f64| registry.register(name, help, ConstGauge::new(value));
+    gauge(
+        "archive_lacking_files",
+        "Files that this node has yet to fetch",
+        archive.lacking_files as f64,
+    );
+    gauge(
+        "archive_lost_files",
+        "Files of which no node has a good copy",
+        archive.lost_files.len() as f64,
+    );
+    gauge(
+        "archive_bad_objects",
+        "Objects that are missing or damaged",
+        archive.bad_objects.len() as f64,
+    );
+    // A node that needs a bucket and has none is in trouble too.
+    let is_up = archive.bucket_trouble.is_empty();
+    if has_bucket || !is_up {
+        gauge("bucket_up", "1 while the bucket works, and is not slow", is_up.into());
     }
 }
 

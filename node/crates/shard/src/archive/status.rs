@@ -43,6 +43,10 @@ impl Shard {
         }
     }
 
+    pub fn has_bucket(&self) -> bool {
+        self.bucket.is_some()
+    }
+
     /// This node has all the files that every node should have, as they were listed after this entry.
     pub fn has_files_as_of(&self) -> u64 {
         self.upkeep.findings.lock().complete_as_of

@@ -5,7 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use raftlog_proto::v1::{ArchiveStatus, NodeStatus, Role};
+use raftlog_proto::v1::{ArchiveStatus, NodeStatus};
+use raftlog_runtime::archive::latest_archive;
 use raftlog_runtime::format::{counted, listed};
 
 use super::culprits::Culprits;
@@ -25,32 +26,38 @@ pub(super) fn losses(nodes: &[NodeStatus]) -> impl Iterator<Item = String> {
 
 /// Trouble with the bucket, and files that have fewer copies than they should.
 pub(super) fn risks(nodes: &[NodeStatus]) -> impl Iterator<Item = String> {
-    let mut by_trouble = BTreeMap::<&str, Culprits<'_>>::new();
-    for (node, archive) in archives(nodes).filter(|(_, archive)| !archive.bucket_trouble.is_empty())
-    {
-        let no_figure = 0;
-        by_trouble.entry(&archive.bucket_trouble).or_default().add(node, no_figure);
-    }
-    let bucket = by_trouble.into_iter().map(|(trouble, who)| {
-        format!("{} trouble with the bucket ({trouble})", who.that("has", "have"))
-    });
     // A lost file is lacking too, and has been named already.
     let lacking = Culprits::among(nodes, |node| {
         let archive = node.archive.as_ref()?;
         let files = archive.lacking_files.saturating_sub(archive.lost_files.len() as u64);
         (files > 0).then_some(files)
     });
-    bucket.chain(lacking.map(|who| {
+    bucket_troubles(nodes).chain(lacking.map(|who| {
         let files = who.figure(|files| counted(files, "file"));
         format!("{} {files} of the archive", who.that("lacks", "lack"))
     }))
 }
 
-/// What is left to do after a restore. That is in the replicated state, so the leader knows best.
+/// All that may keep the leader from writing a file again.
+pub(crate) fn obstacles(nodes: &[NodeStatus]) -> Vec<String> {
+    losses(nodes).chain(bucket_troubles(nodes)).collect()
+}
+
+fn bucket_troubles(nodes: &[NodeStatus]) -> impl Iterator<Item = String> {
+    let mut by_trouble = BTreeMap::<&str, Culprits<'_>>::new();
+    for (node, archive) in archives(nodes).filter(|(_, archive)| !archive.bucket_trouble.is_empty())
+    {
+        let no_figure = 0;
+        by_trouble.entry(&archive.bucket_trouble).or_default().add(node, no_figure);
+    }
+    by_trouble.into_iter().map(|(trouble, who)| {
+        format!("{} trouble with the bucket ({trouble})", who.that("has", "have"))
+    })
+}
+
+/// What is left to do after a restore.
 pub(super) fn remarks(nodes: &[NodeStatus]) -> Vec<String> {
-    let newest =
-        archives(nodes).max_by_key(|(node, _)| (node.role() == Role::Leader, node.applied_index));
-    let Some((_, archive)) = newest else { return Vec::new() };
+    let Some(archive) = latest_archive(nodes) else { return Vec::new() };
     let is_copying = archive.inherited_files > 0;
     let copying = is_copying.then(|| {
         let files = counted(archive.inherited_files, "file");

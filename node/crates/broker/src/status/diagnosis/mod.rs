@@ -19,6 +19,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 
+pub(crate) use archive::obstacles;
 use culprits::Culprits;
 use disks::{disk_troubles, trouble_that_delays_appends};
 use raftlog_proto::v1::{NodeStatus, Role, StatusResponse};

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use axum::response::Response;
 use maud::{Markup, html};
 use raftlog_proto::v1::{Second, StatusResponse, Timings};
+use raftlog_runtime::archive::archive_sizes;
 use raftlog_runtime::format::{NODE_COLUMNS, STAGE_COLUMNS, counted, node_row, stage_rows, time};
 use raftlog_runtime::metrics::HISTORY_SECONDS;
 use raftlog_runtime::stage::Stage;
@@ -45,6 +46,7 @@ fn render(status: &StatusResponse) -> Page {
                 (table(&caption, STAGE_COLUMNS, stage_rows(node)))
             }
         }
+        @if let Some(sizes) = archive_sizes(nodes) { p { "The archive takes " (sizes) "." } }
     };
     Page { reloads: true, ..Page::new(Section::Status, first_word, body) }
 }

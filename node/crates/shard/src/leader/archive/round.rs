@@ -15,7 +15,7 @@ use raftlog_state::ShardState;
 use raftlog_state::entry::command::control_body;
 use raftlog_state::size::Size;
 use raftlog_state::stored::control::Kind;
-use raftlog_state::stored::{ArchiveChange, Replacement, TopicSettings};
+use raftlog_state::stored::{ArchiveChange, FileId, Replacement, TopicSettings};
 use raftlog_store::archive::{Built, FileBuilder, Task, Work, max_file_bytes};
 use raftlog_store::unreadable::Unreadable;
 use tokio::sync::{Mutex, MutexGuard};
@@ -50,6 +50,8 @@ pub(in crate::leader) struct Archiver {
     turn: Mutex<Term>,
     /// The bucket may have objects that no state has ever listed.
     pub(super) may_have_orphans: AtomicBool,
+    /// The objects that rounds have listed since the sweeper last looked. They may have been dropped again by then.
+    pub(super) new_objects: parking_lot::Mutex<Vec<FileId>>,
     /// The goal for which all compacted partitions have been compacted.
     pub(super) compacted_for: AtomicU64,
 }
@@ -88,6 +90,7 @@ impl Archiver {
             term,
             turn: Mutex::default(),
             may_have_orphans: AtomicBool::new(true),
+            new_objects: parking_lot::Mutex::default(),
             compacted_for: AtomicU64::new(0),
         })
     }
@@ -161,6 +164,8 @@ impl Archiver {
                 turn.is_open = false;
             }
         }
+        let uploads = round.safe.iter().filter(|safe| safe.is_in_bucket);
+        self.new_objects.lock().extend(uploads.filter_map(|safe| safe.file?.id));
         if round.has_uploaded && !round.setbacks.is_empty() {
             self.may_have_orphans.store(true, Ordering::Relaxed);
         }

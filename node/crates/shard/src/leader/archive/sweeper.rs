@@ -50,7 +50,11 @@ impl Sweeper {
     }
 
     fn note_dropped_files(&mut self, shard: &Shard) {
+        // Taken first, so that the state is from after their rounds.
+        let new_objects = std::mem::take(&mut *self.archiver.new_objects.lock());
         let archive = shard.state().archive.clone();
+        let short_lived = new_objects.into_iter().filter(|&id| archive.is_garbage(id));
+        self.garbage.extend(short_lived.map(|id| (id, Instant::now())));
         let own_id = Some(shard.peers.cluster_id.as_str());
         let dropped =
             self.seen.dropped_from_bucket(&archive).filter(|file| archive.owner_of(file) == own_id);

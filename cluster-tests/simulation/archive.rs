@@ -34,8 +34,7 @@ pub fn check_it_is_whole(nemesis: &mut Nemesis, limit: Duration) -> Result<(), V
 /// serial numbers of those records.
 pub fn check_the_deadline(nemesis: &mut Nemesis, hidden: &BTreeSet<u64>) -> Result<(), Violation> {
     let erase_within = nemesis.cluster.plan.erase_within;
-    let state = nemesis.cluster.node(0).and_then(|node| node.state());
-    if erase_within > MAX_DEADLINE || state.is_none_or(|state| state.version() < Version::THIRD) {
+    if erase_within > MAX_DEADLINE || is_before_version_3(&nemesis.cluster) {
         return Ok(());
     }
     note("all that is hidden must go by its deadline");
@@ -46,6 +45,9 @@ pub fn check_the_deadline(nemesis: &mut Nemesis, hidden: &BTreeSet<u64>) -> Resu
 
 /// The cluster must just have been told to clean.
 pub fn check_it_is_swept(nemesis: &mut Nemesis) -> Result<(), Violation> {
+    if is_before_version_3(&nemesis.cluster) {
+        return Ok(());
+    }
     wait_until_none(nemesis, SWEPT_WITHIN, garbage)
 }
 
@@ -55,6 +57,12 @@ pub fn read_listed_objects(cluster: &Cluster, mut visit: impl FnMut(&[u8])) {
     let service = cluster.world.bucket.service();
     let names = archive.in_bucket().values().map(|file| object_name(&archive, file));
     names.filter_map(|name| service.objects.get(&name)).for_each(|content| visit(content));
+}
+
+/// Such a cluster has no archive and no sweeper yet, and a deadline only for erasures.
+fn is_before_version_3(cluster: &Cluster) -> bool {
+    let mut states = cluster.hosts().into_iter().filter_map(|host| cluster.node(host)?.state());
+    states.all(|state| state.version() < Version::THIRD)
 }
 
 fn wait_until_none(

@@ -18,10 +18,17 @@ fn files(node: &Node) -> Vec<PathBuf> {
 
 /// Appends batches of five records of about `bytes` each. Record `n` has the key `k{n % 10}`, and a value that
 /// begins with `{topic}.{n}.`.
-async fn append_numbered(cluster: &Cluster, topic: &str, numbers: std::ops::Range<usize>, bytes: usize) {
+async fn append_numbered(
+    cluster: &Cluster,
+    topic: &str,
+    numbers: std::ops::Range<usize>,
+    bytes: usize,
+) {
     let log = connect(&cluster.nodes[cluster.leader().await]);
     for numbers in Vec::from_iter(numbers).chunks(5) {
-        let record = |n: &usize| keyed(&format!("k{}", n % 10), format!("{topic}.{n}.{}", "x".repeat(bytes)));
+        let record = |n: &usize| {
+            keyed(&format!("k{}", n % 10), format!("{topic}.{n}.{}", "x".repeat(bytes)))
+        };
         let records = numbers.iter().map(record).collect();
         append(&log, AppendRequest { records, ..batch(topic, "") }).await.unwrap();
     }

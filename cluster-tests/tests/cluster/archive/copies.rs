@@ -43,10 +43,15 @@ async fn a_file_that_no_node_has_is_an_error_and_never_a_gap() {
     let (cluster, _) = with_a_file(Cluster::of(1)).await;
     cluster.run("append t", "later").await.ok();
     let file = &files(&cluster.nodes[0])[0];
+    let good = std::fs::read(file).unwrap();
     std::fs::remove_file(file).unwrap();
     let error = cluster.client().read("t", Start::Oldest, NO_LIMIT).await.unwrap_err().to_string();
     assert!(error.contains(file.file_name().unwrap().to_str().unwrap()), "{error}");
     assert_eq!(cluster.run("read t --last 1", "").await.ok(), "later\n");
+
+    std::fs::write(file, good).unwrap();
+    wait_until("the verdict", async || cluster.verdict().await.starts_with("healthy")).await;
+    assert_eq!(cluster.nodes[0].records("t").await.len(), 51);
 }
 
 #[tokio::test]

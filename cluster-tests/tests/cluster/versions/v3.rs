@@ -91,7 +91,8 @@ async fn the_fixture_holds_packed_batches_in_every_kind_of_entry_of_version_3() 
     const MOVED_BATCHES: u8 = 15;
     const SECOND_INDEX_LAYOUT: &[u8] = b"RLOGINDX\x02\0\0\0";
     let cluster = on_the_fixture("v3").await;
-    let bodies = bodies(&cluster.nodes[0].data_dir);
+    let mut bodies = bodies(&cluster.nodes[0].data_dir);
+    bodies.push(fs::read(super::fixture("v3.move")).unwrap().into());
     let entries_of = |kind| -> Vec<Vec<BatchView<'_>>> {
         let bodies = bodies.iter().filter(|body| body[0] == kind);
         match kind {
@@ -115,6 +116,7 @@ async fn the_fixture_holds_packed_batches_in_every_kind_of_entry_of_version_3() 
     }
     assert!(entries_of(APPENDS).iter().any(|batches| batches.len() > 1), "no entry is shared");
 
+    assert!(cluster.nodes[0].files("archive", "arc").len() >= 10);
     let runs = cluster.nodes[0].files("index", "idx");
     assert!(runs.iter().any(|run| fs::read(run).unwrap().starts_with(SECOND_INDEX_LAYOUT)));
 }

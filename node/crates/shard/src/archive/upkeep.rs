@@ -132,6 +132,16 @@ impl Shard {
             Err(Unfetched::NoCopy) => {}
             outcome => return outcome,
         }
+        let store = self.store.clone();
+        if self
+            .storage
+            .write(move |_| store.files.is_back(&file))
+            .await
+            .map_err(|_| Unfetched::Waiting)?
+        {
+            self.store.archive_changed.notify_one();
+            return Ok(());
+        }
         // The others may have deleted it because of an entry that this node has yet to apply.
         self.read_barrier().await.map_err(|_| Unfetched::Waiting)?;
         if !is_listed() {

@@ -176,7 +176,11 @@ impl ShardState {
     }
 
     fn stop_compacting(&mut self, entry: LogIndex, id: TopicId) {
-        let without_compaction = |settings| TopicSettings { keep_tombstones_ms: None, ..settings };
+        let without_compaction = |settings| TopicSettings {
+            keep_tombstones_ms: None,
+            compact_within_ms: None,
+            ..settings
+        };
         self.change_settings(entry, id, without_compaction);
     }
 

@@ -88,6 +88,16 @@ impl LocalFiles {
         check_file(file, &content).map(|()| content.into())
     }
 
+    /// Whether the file is whole after all, as it is once an operator has put a good copy back.
+    pub fn is_back(&self, file: &ArchiveFile) -> Result<bool> {
+        match self.read_checked(file) {
+            Err(error) if error.is_damage() => return Ok(false),
+            read => read?,
+        };
+        self.sound.lock().insert(file.id());
+        Ok(true)
+    }
+
     /// None of these files is deleted while the result lives.
     pub fn hold(&self, files: Files) -> Arc<Files> {
         let held = Arc::new(files);

@@ -68,6 +68,7 @@ impl Shard {
         let archive = self.state().archive.clone();
         let progress = archive.progress();
         if !archive.has_been_opened() && self.store.files.is_empty() {
+            self.upkeep.findings.lock().cleaned_for = progress.cleaned_for;
             return Ok(());
         }
         let is_flushed = || {

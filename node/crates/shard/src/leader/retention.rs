@@ -109,16 +109,21 @@ fn tick_interval(state: &ShardState, settings: &SharedSettings) -> Option<Durati
     };
     // A restart of all nodes lengthens a back-off by the time since the last tick.
     let is_busy = clock.has_unmarked(state.version()) || state.subscriptions.has_unsettled();
-    let is_needed =
-        clock.holds_anything() || with_own_retention().next().is_some() || awaits_a_deadline;
+    let is_needed = clock.holds_anything() || with_own_retention().next().is_some();
     let has_held_batches = state.schedule.held_count() > 0;
     let held_age_ms = has_held_batches.then_some(settings.transaction_max_age_ms);
     let has_positions = !state.positions.is_empty();
     let idle_age_ms = has_positions.then_some(settings.groups_expire_after_ms);
     let longest = if is_busy { BUSY_TICK } else { QUIET_TICK };
     let interval_for = |age_ms| longest.min(Duration::from_millis(age_ms) / TICKS_PER_AGE);
+    // A deadline begins at the last tick, so the clock must be fresh while anything can expire.
+    let has_limits =
+        settings.retention() != Limits::default() || with_own_retention().next().is_some();
+    let has_cut_files = state.archive.cut_partitions().next().is_some();
+    let has_deadline = (is_needed && has_limits) || has_cut_files || awaits_a_deadline;
+    let erase_within_ms = has_deadline.then_some(settings.erase_within_ms);
     if !(is_needed || state.subscriptions.has_unsettled() || has_held_batches) {
-        return idle_age_ms.map(interval_for);
+        return idle_age_ms.into_iter().chain(erase_within_ms).min().map(interval_for);
     }
     let own_ages_ms = with_own_retention().flat_map(|partition| {
         let own = &partition.topic.settings;
@@ -128,11 +133,6 @@ fn tick_interval(state: &ShardState, settings: &SharedSettings) -> Option<Durati
         let within_ms = awaits_compaction.then(|| compact_within_ms(own, settings.erase_within_ms));
         [own.max_age_ms, own.min_compaction_lag_ms.filter(|&lag_ms| lag_ms > 0), within_ms]
     });
-    let has_limits =
-        settings.retention() != Limits::default() || with_own_retention().next().is_some();
-    let has_cut_files = state.archive.cut_partitions().next().is_some();
-    let erase_within_ms =
-        (has_limits || has_cut_files || awaits_a_deadline).then_some(settings.erase_within_ms);
     let ages_ms = own_ages_ms
         .chain([settings.max_age_ms, held_age_ms, idle_age_ms, erase_within_ms])
         .flatten();

@@ -33,8 +33,8 @@ impl ShardState {
                 changed.archive.partition_mut(PartitionId(partition)).compaction = compaction;
             }
         }
+        changed.archive.note_cleaned_for(change.cleaned_for);
         let progress = &mut changed.archive.progress;
-        progress.cleaned_for = progress.cleaned_for.max(change.cleaned_for);
         if let Some(Cleared { through, clock_ms }) = change.cleared {
             progress.cleared_through = progress.cleared_through.max(through);
             progress.erased_since_ms =
@@ -133,6 +133,10 @@ impl Archive {
 
     pub(crate) fn note_erasure(&mut self, clock_ms: u64) {
         self.progress.erased_since_ms.get_or_insert(clock_ms);
+    }
+
+    pub(crate) fn note_cleaned_for(&mut self, goal: u64) {
+        self.progress.cleaned_for = self.progress.cleaned_for.max(goal);
     }
 
     pub(crate) fn release(&mut self, cluster_id: &str) {

@@ -53,6 +53,9 @@ impl ShardState {
         if self.cleaning.hidden_before > 0 {
             self.deadlines.note_hidden(entry, clock_ms);
         }
+        if self.cleaning.goal <= self.cleaning.start {
+            self.archive.note_cleaned_for(self.cleaning.goal);
+        }
         if !self.erasures.is_empty() {
             self.archive.note_erasure(clock_ms);
         }

@@ -50,6 +50,8 @@ async fn delayed_batches_are_delivered_once_at_their_times_through_a_restart() {
 #[tokio::test]
 async fn retention_passes_a_pending_batch_without_dropping_it() {
     let mut cluster = Cluster::of(3).set("retention.max_size=1MB").start().await;
+    // On a slow machine the batch is delivered early in the test, and must not expire then.
+    cluster.run("topic create t --max-age none", "").await.ok();
     let time = SystemTime::now() + Duration::from_secs(12);
     cluster.client().append_at("t", time, vec![keyed("k", "delayed")]).await.unwrap();
     cluster.nodes[0].client().topics().await.unwrap();

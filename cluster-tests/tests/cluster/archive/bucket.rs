@@ -205,3 +205,30 @@ async fn a_folder_that_is_not_shared_gets_no_record() {
     .await;
     assert!(cluster.nodes.iter().all(|node| node.holds("t.9.")));
 }
+
+#[tokio::test]
+async fn a_key_is_hidden_and_leaves_the_disks_while_the_bucket_is_down() {
+    let mut minio = Minio::start().await;
+    let mut cluster =
+        cluster_of(1).set("cleaner.erase_within=2s").with_bucket(&minio.access).start().await;
+    cluster.run("topic create t --max-size 1GB", "").await.ok();
+    upload(&cluster, 10, 0).await;
+    let queue = Queue::put(cluster.client(), |_| ()).await;
+    assert_eq!(queue.next(1).await.len(), 1);
+    minio.stop();
+    // A restart empties the cache of the bucket.
+    cluster.nodes[0].stop().await;
+    cluster.start_all().await;
+    append_numbered(&cluster, "t", 10..20, 0).await;
+    cluster.run("topic erase t --key k3 --yes --timeout 5s", "").await.ok();
+    wait_until("the first record to go", async || !cluster.nodes[0].holds("t.13.")).await;
+    // By now the others are in a local file.
+    cluster.client().erase_key("t", "k4").await.unwrap();
+    wait_until("the second record to go", async || !cluster.nodes[0].holds("t.14.")).await;
+    minio.start_again().await;
+    wait_until("the bucket to follow", async || {
+        !minio.holds("t.3.").await && !minio.holds("t.4.").await
+    })
+    .await;
+    assert_eq!(cluster.nodes[0].records("t").await.len(), 16);
+}

@@ -109,3 +109,20 @@ async fn a_slow_partition_does_not_gather_tiny_files() {
     assert_eq!(files(&cluster.nodes[0]).len(), 1);
     assert_eq!(cluster.run("read t", "").await.ok(), "t.0.\nt.1.\nt.2.\n");
 }
+
+#[tokio::test]
+async fn a_new_compacted_topic_has_its_whole_deadline_before_it() {
+    let cluster = beside_a_kept_topic().await;
+    cluster.run("topic create clock --max-age 3s", "").await.ok();
+    cluster.run("append clock", "tick").await.ok();
+    wait_until("the cluster to be old", async || {
+        cluster.run("read clock", "").await.ok().is_empty()
+    })
+    .await;
+    cluster.run("topic create table --compact --compact-within 5s", "").await.ok();
+    let began = std::time::Instant::now();
+    append_numbered(&cluster, "table", 0..11, 0).await;
+    wait_until("the compaction", async || cluster.nodes[0].records("table").await.len() == 10)
+        .await;
+    assert!(began.elapsed().as_secs() >= 1);
+}

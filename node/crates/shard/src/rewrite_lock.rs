@@ -83,7 +83,11 @@ impl Shard {
             return self.commit_in_this_term(subject, class, control_body(change)).await;
         }
         self.commit_between_rewrites(subject, class, control_body(change)).await?;
-        if is_erasure { self.drop_removed_records().await } else { Ok(()) }
+        // The erasure has taken effect, so its caller must not be told to try again. A job does what fails here.
+        if is_erasure && let Err(error) = self.drop_removed_records().await {
+            tracing::debug!(%error, "cannot take erased records out of the subscriptions yet");
+        }
+        Ok(())
     }
 
     /// Has every node begin a new segment, so that all before it can be deleted. If the boundary
@@ -97,24 +101,24 @@ impl Shard {
     }
 
     /// Takes the records that are no longer in their topics out of the subscriptions. That frees their
-    /// keys, and drops the reasons for their failures, which often quote them.
-    pub(crate) async fn drop_removed_records(self: &Arc<Self>) -> Result<(), Error> {
+    /// keys, and drops the reasons for their failures, which often quote them. Returns whether it could read them all.
+    pub(crate) async fn drop_removed_records(self: &Arc<Self>) -> Result<bool, Error> {
         loop {
             let is_needed = {
                 let state = self.state();
                 state.version() >= Version::THIRD && state.subscriptions.has_unsettled()
             };
             if !is_needed {
-                return Ok(());
+                return Ok(true);
             }
-            let Removed { records, is_cut_short } =
+            let Removed { records, is_cut_short, has_unread } =
                 self.read_store(|store| queue::removed(store)).await?;
             if !records.subscriptions.is_empty() {
                 let body = control_body(control::Kind::DropUnsettled(records));
                 self.commit_between_rewrites(String::new(), Class::Control, body).await?;
             }
             if !is_cut_short {
-                return Ok(());
+                return Ok(!has_unread);
             }
         }
     }

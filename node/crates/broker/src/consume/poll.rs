@@ -25,6 +25,9 @@ use crate::consume::fetch::{LargeRecord, MAX_PAGE_TIME, PageFormat};
 use crate::consume::poll_set::{PollSet, Wanted};
 use crate::metadata::{MetadataView, TopicPartition};
 
+/// How long a poll waits that has met unreadable records, and found no others.
+const UNREADABLE_PAUSE: Duration = Duration::from_millis(500);
+
 /// Kafka closes a connection that has been silent for so long. The poll of a client that has
 /// vanished lasts no longer.
 const MAX_WAIT: Duration = Duration::from_secs(600);
@@ -150,6 +153,14 @@ impl Reader {
             };
             if has_enough {
                 let has_read = self.read_ready::<F, Other>(&metadata, set, poll, &mut result).await;
+                let is_unreadable =
+                    |polled: &Result<_, _>| matches!(polled, Err(Error::ReadFailed(_)));
+                let has_page =
+                    |polled: &Result<_, _>| matches!(polled, Ok(Polled { page: Some(_), .. }));
+                if result.values().any(is_unreadable) && !result.values().any(has_page) {
+                    // A bucket may be down for hours, and some clients ask again at once.
+                    tokio::time::sleep_until(deadline.min(Instant::now() + UNREADABLE_PAUSE)).await;
+                }
                 if has_read || is_due {
                     break;
                 }

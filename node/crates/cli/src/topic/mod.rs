@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use clap::{Args, Subcommand, ValueEnum};
-use raftlog_client::{Amount, Client, Compression, Selection, TopicDetails, TopicSettings};
+use raftlog_client::{Amount, Client, Compression, Reason, Selection, TopicDetails, TopicSettings};
 use raftlog_proto::limits;
 use raftlog_runtime::config::values::{duration, or_none};
 use raftlog_runtime::config::{UsageError, retained_size};
@@ -248,12 +248,27 @@ async fn truncate(
 async fn erase(client: &Client, name: &str, key: Vec<u8>, consent: Consent) -> Result<()> {
     let mut with_key = Selection::default();
     with_key.key = Some(key.clone());
-    let amount = client.measure_topic(name, with_key).await?;
-    let delayed = delayed(&amount).map(|batches| format!(", and any with that key in {batches}"));
-    say!("This erases {} from {name}{}.", records(&amount), delayed.unwrap_or_default());
+    let amount = match client.measure_topic(name, with_key).await {
+        Ok(amount) => {
+            let delayed =
+                delayed(&amount).map(|batches| format!(", and any with that key in {batches}"));
+            say!("This erases {} from {name}{}.", records(&amount), delayed.unwrap_or_default());
+            Some(amount)
+        }
+        // The key must be hidden even while the bucket is down.
+        Err(error)
+            if matches!(error.reason(), Some(Reason::StorageFailed | Reason::DataDamaged)) =>
+        {
+            say!(
+                "This erases all records with that key from {name}. They cannot be counted now: {error}"
+            );
+            None
+        }
+        Err(error) => return Err(error.into()),
+    };
     consent.confirm().await?;
     client.erase_key(name, key).await?;
-    if amount.records > 0 {
+    if amount.is_none_or(|amount| amount.records > 0) {
         say!("erased the key. `raftlog clean` takes its records off the disks now");
     } else {
         say!(

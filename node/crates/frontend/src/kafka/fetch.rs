@@ -22,6 +22,8 @@ use crate::kafka::{Call, Request};
 
 const FIRST_VERSION_WITH_SESSIONS: i16 = 7;
 const FIRST_VERSION_WITH_ZSTD: i16 = 10;
+/// Older clients do not know that code, and would not try again.
+const FIRST_VERSION_WITH_STORAGE_ERROR: i16 = 6;
 /// The versions that kafka-go's reader sends. It passes markers to its application, and skips to the end of
 /// a batch. KafkaJS does neither, so a hidden marker would move that client on by only one offset.
 const VERSIONS_THAT_SHOW_MARKERS: [i16; 2] = [5, 10];
@@ -124,7 +126,10 @@ impl Fetch {
                 .poll::<Batches, AppendTimeBatches>(&call.caller, metadata, set, &poll)
                 .await
         };
-        let refuse = |error| call.code(Context::Read, error);
+        let refuse = |error| match call.code(Context::Read, error) {
+            Code::StorageError if version < FIRST_VERSION_WITH_STORAGE_ERROR => Code::NotLeader,
+            code => code,
+        };
         match polled.await.map_err(refuse) {
             Ok(polled) => polled
                 .into_iter()

@@ -48,7 +48,7 @@ impl LeaderJob for DropRemovedRecords {
     async fn step(&mut self, shard: &Arc<Shard>) {
         let began = Instant::now();
         let removals = Some(Removals::of(&shard.state()));
-        if removals != self.searched_at && shard.drop_removed_records().await.is_ok() {
+        if removals != self.searched_at && shard.drop_removed_records().await == Ok(true) {
             self.searched_at = removals;
         }
         sleep((PAUSE_FACTOR * began.elapsed()).clamp(CHECK_INTERVAL, MAX_PAUSE)).await;

@@ -159,6 +159,10 @@ impl ShardState {
     }
 
     pub(crate) fn drop_unsettled(&mut self, entry: LogIndex, removed: &stored::RemovedRecords) {
+        // The log may have passed the erasure already, and its snapshot have the reasons that go now.
+        if !self.erasures.is_empty() {
+            self.start_deadline(entry);
+        }
         let clock_ms = self.retention.clock_ms();
         let reason_bytes_before = self.subscriptions.load.reason_bytes;
         for of_subscription in &removed.subscriptions {

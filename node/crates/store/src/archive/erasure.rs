@@ -10,28 +10,33 @@ use crate::Store;
 use crate::archive::Task;
 use crate::unreadable::Unreadable;
 
-/// The tasks that clear a partition's files of all that `state` hides. Blocks.
-pub fn tasks_for(
+/// Adds the tasks that clear a partition's files of all that `state` hides. A file that cannot be read keeps no other
+/// from being cleared, and its trouble is returned. Blocks.
+pub fn add_tasks(
     store: &Store,
     state: &ShardState,
     partition: &Partition,
-) -> Result<Vec<Task>, Unreadable> {
+    tasks: &mut impl Extend<Task>,
+) -> Result<(), Unreadable> {
     let erased = state.erased_in(&partition.topic);
     let is_older = |file: &&Arc<ArchiveFile>| erased.may_hide_in(file.built_at());
     let files = Vec::from_iter(state.archive.files_of(partition.id).filter(is_older).cloned());
     let Some(oldest) = files.iter().map(|file| file.built_at()).min() else {
-        return Ok(Vec::new());
+        return Ok(());
     };
     let hashes = erased.index_hashes_in(oldest);
-    let mut tasks = Vec::new();
+    let mut outcome = Ok(());
     for (slot, file) in files.iter().enumerate() {
         let mut has_key = hashes.is_none();
         if let Some(hashes) = &hashes {
             // A file that has been replaced meanwhile was cleared by that.
-            store
-                .visit_keys_in_file(file, &files[slot + 1..], hashes, |_: Offset| has_key = true)?;
+            let visited =
+                store.visit_keys_in_file(file, &files[slot + 1..], hashes, |_: Offset| {
+                    has_key = true
+                });
+            outcome = outcome.and(visited.map(drop));
         }
         tasks.extend(has_key.then(|| Task::rewrite(file)));
     }
-    Ok(tasks)
+    outcome
 }

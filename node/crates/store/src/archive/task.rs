@@ -28,6 +28,13 @@ pub enum Work {
     Compact(Arc<Garbage>),
 }
 
+impl Work {
+    /// Whether the partition's later tasks may go on if this one fails.
+    pub fn stands_alone(&self) -> bool {
+        matches!(self, Self::Rewrite)
+    }
+}
+
 impl Task {
     pub fn below(partition: PartitionId, end: Offset, work: Work) -> Self {
         Self { partition, offsets: Offset(0)..end, work }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use raftlog_core::{KeyHash, Offset};
 use raftlog_state::Partition;
-use raftlog_state::stored::ErasedBytes;
+use raftlog_state::stored::{ArchiveFile, ErasedBytes};
 
 use crate::Store;
 use crate::expiry::ranges::BytesByRange;
@@ -17,6 +17,8 @@ use crate::unreadable::Unreadable;
 
 /// An erasure must not wait long. So no more than this is read, and taken as a sample of the rest.
 const MAX_READ_BYTES: u64 = 256 << 20;
+/// For the same reason, only so many of a partition's newest objects are looked into.
+const MAX_OBJECTS_ASKED: usize = 32;
 /// The state keeps an item for each range that has records of the key.
 const RANGES: usize = 32;
 
@@ -32,7 +34,11 @@ pub fn measure_erasure(
     let mut measured = Vec::new();
     for partition in partitions.iter().filter(|partition| has_records(partition)) {
         let max_read_bytes = MAX_READ_BYTES / partitions.len() as u64;
-        let ranges = bytes_of_key(&view, partition, key, max_read_bytes)?;
+        let ranges = match bytes_of_key(&view, partition, key, max_read_bytes) {
+            // The key must be hidden even while a file cannot be read.
+            Err(Unreadable::File(..) | Unreadable::Object(..)) => continue,
+            ranges => ranges?,
+        };
         for (end, bytes) in ranges.iter().filter(|(_, bytes)| *bytes > 0) {
             let end_offset = end.min(partition.end).0;
             measured.push(ErasedBytes { partition: partition.id.0, bytes, end_offset });
@@ -52,8 +58,13 @@ fn bytes_of_key(
     let mut ranges = BytesByRange::of(partition, RANGES);
     let mut read_bytes = 0;
     let mut read_end = partition.first;
+    let objects =
+        view.state.archive.files_of(partition.id).rev().filter(|file| file.is_in_bucket());
+    let asked_from =
+        objects.map(|file| file.offsets().end).nth(MAX_OBJECTS_ASKED).unwrap_or_default();
+    let is_asked = |file: &ArchiveFile| file.offsets().end > asked_from;
     let candidates =
-        Candidates::of(view.store, partition.id, &[KeyHash::of(key)].into(), |_| true)?;
+        Candidates::of(view.store, partition.id, &[KeyHash::of(key)].into(), is_asked)?;
     while read_bytes < max_read_bytes
         && let Some(from) = candidates.next_from(read_end).filter(|&from| from < partition.end)
         && let Some(placement) = &view.store.locate_one(partition.id, from)?.flatten()

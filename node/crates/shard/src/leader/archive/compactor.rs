@@ -2,7 +2,7 @@
 //!
 //! - **It pays.** As much has been appended since the last compaction as was left by it. Once the partition is
 //!   quiet or a disk is short, an eighth of that is enough.
-//! - **The deadline nears.** A partition that has been appended to is compacted every 40% of `--compact-within`. The
+//! - **The deadline nears.** A partition that has been appended to is compacted after 40% of `--compact-within`. The
 //!   log's copies of what that removes are due 20% later, which leaves 40% for the work itself. A minimum lag is
 //!   taken off the time that is shared out.
 //! - **There is a goal**, from `raftlog clean`.
@@ -51,9 +51,14 @@ pub(in crate::leader) struct Compactor {
     watched: BTreeMap<PartitionId, Watched>,
     /// The goal that is being worked for, and the retention clock when that was first seen.
     goal: (u64, u64),
+    /// The retention clock at the last check, or zero.
+    checked_ms: u64,
 }
 
+/// A partition that may have garbage.
 struct Watched {
+    /// It had none at this time. A new leader cannot tell, and goes by the last compaction.
+    clean_ms: u64,
     /// The partition's end, and since when it has been there.
     end: (Offset, Instant),
     /// The end, and whether it was quiet, when a compaction last did not pay.
@@ -71,7 +76,7 @@ struct Due {
 
 impl Compactor {
     pub fn new(archiver: Arc<Archiver>) -> Self {
-        Self { archiver, watched: BTreeMap::new(), goal: (0, 0) }
+        Self { archiver, watched: BTreeMap::new(), goal: (0, 0), checked_ms: 0 }
     }
 
     /// Compacts the first few of the partitions, and takes them off the list.
@@ -114,6 +119,7 @@ impl Compactor {
 impl LeaderJob for Compactor {
     async fn step(&mut self, shard: &Arc<Shard>) {
         let began = Instant::now();
+        let clock_ms = shard.clock_ms();
         let state = shard.state().clone();
         if state.version() < Version::THIRD || !shard.store.is_complete() {
             return sleep(CHECK_INTERVAL).await;
@@ -123,12 +129,22 @@ impl LeaderJob for Compactor {
             self.goal = (state.cleaning.goal, shard.clock_ms() + 1);
         }
         let (goal, goal_ms) = self.goal;
+        let checked_ms = std::mem::replace(&mut self.checked_ms, clock_ms);
         let mut due = Due::default();
         if state.topics.partitions_with_own_retention().next().is_some() {
             let mut watched = std::mem::take(&mut self.watched);
             let checking = shard.clone();
             let check = move || {
-                (find_due(&checking, &state, &mut watched, has_goal.then_some(goal_ms)), watched)
+                (
+                    find_due(
+                        &checking,
+                        &state,
+                        &mut watched,
+                        checked_ms,
+                        has_goal.then_some(goal_ms),
+                    ),
+                    watched,
+                )
             };
             let (found, watched) = shard.env().blocking(check).await;
             self.watched = watched;
@@ -136,6 +152,7 @@ impl LeaderJob for Compactor {
                 Ok(found) => due = found,
                 Err(unreadable) => {
                     due.is_goal_open = true;
+                    self.checked_ms = checked_ms;
                     repair(shard, unreadable).await;
                 }
             }
@@ -179,6 +196,7 @@ fn find_due(
     shard: &Shard,
     state: &ShardState,
     watched: &mut BTreeMap<PartitionId, Watched>,
+    checked_ms: u64,
     goal_ms: Option<u64>,
 ) -> Result<Due, Unreadable> {
     let partitions = state.topics.partitions_with_own_retention();
@@ -198,11 +216,13 @@ fn find_due(
         let settings = &partition.topic.settings;
         let last = state.archive.partition(partition.id).compaction.unwrap_or_default();
         if !may_have_garbage(partition, &last, clock_ms) {
+            watched.remove(&partition.id);
             continue;
         }
         let is_for_goal = goal_ms.is_some_and(|goal_ms| last.clock_ms < goal_ms);
         is_goal_open |= is_for_goal;
         let watched = watched.entry(partition.id).or_insert_with(|| Watched {
+            clean_ms: checked_ms,
             end: (partition.end, Instant::now()),
             weighed_at: None,
             paused_until: None,
@@ -211,13 +231,14 @@ fn find_due(
             continue;
         }
         let fifth_ms = compact_within_ms(settings, erase_within_ms) / 5;
-        let since_ms = clock_ms.saturating_sub(last.clock_ms);
+        let clean_ms = last.clock_ms.max(watched.clean_ms);
+        let since_ms = clock_ms.saturating_sub(clean_ms);
         let may_pay = since_ms >= settings.min_compaction_lag_ms.unwrap_or(0) / 2;
         if is_for_goal
             || since_ms >= 2 * fifth_ms
             || (may_pay && watched.pays(shard, partition, &last, min_bytes, is_short)?)
         {
-            found.push((last.clock_ms.saturating_add(3 * fifth_ms), partition.id));
+            found.push((clean_ms.saturating_add(3 * fifth_ms), partition.id));
         }
     }
     found.sort_unstable();

@@ -60,21 +60,15 @@ impl Rewriter {
                 .topics
                 .partitions()
                 .filter(|partition| state.archive.end_of(partition.id).0 > 0);
-            Vec::from_iter(archived.map(|partition| erasure::tasks_for(&store, &state, partition)))
+            let mut tasks = VecDeque::new();
+            let add = |partition| erasure::add_tasks(&store, &state, partition, &mut tasks).err();
+            (Vec::from_iter(archived.filter_map(add)), tasks)
         };
-        let mut tasks = VecDeque::new();
-        let mut is_complete = true;
-        for found in shard.env().blocking(search).await {
-            match found {
-                Ok(found) => tasks.extend(found),
-                Err(unreadable) => {
-                    is_complete = false;
-                    repair(shard, unreadable).await;
-                }
-            }
-        }
-        if !tasks.is_empty() {
-            tracing::debug!(files = tasks.len(), "taking erased records out of files");
+        let (troubles, tasks) = shard.env().blocking(search).await;
+        // Only a pending erasure tells which unsettled records are gone.
+        let is_complete = troubles.is_empty() && shard.drop_removed_records().await == Ok(true);
+        for unreadable in troubles {
+            repair(shard, unreadable).await;
         }
         let cleared = Some(Cleared { through: last_entry.0, clock_ms });
         self.finish(shard, tasks).await

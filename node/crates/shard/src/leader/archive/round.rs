@@ -36,7 +36,7 @@ const LARGE_FILES_AT_ONCE: usize = 2;
 /// What so many tasks will read is asked of the bucket before their turns.
 const TASKS_AHEAD: usize = 12;
 
-/// Why a partition's tasks were dropped. Whoever still wants them works them out again.
+/// Why some of a partition's tasks were dropped. Whoever still wants them works them out again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::leader) enum Setback {
     NoRoom,
@@ -67,15 +67,18 @@ struct Term {
 struct Storing {
     replacement: Replacement,
     bytes: usize,
+    /// See [`Work::stands_alone`].
+    stands_alone: bool,
     stored: AbortOnDropHandle<Option<Result<(), Unsafe>>>,
 }
 
 #[derive(Default)]
 struct Round {
     storing: VecDeque<Storing>,
-    /// A partition's replacements count only up to its first setback.
     safe: Vec<Replacement>,
     setbacks: Setbacks,
+    /// The partitions whose later tasks and replacements are dropped.
+    stopped: BTreeSet<PartitionId>,
     files: usize,
     bytes: usize,
     has_uploaded: bool,
@@ -173,7 +176,7 @@ impl Archiver {
         for unreadable in round.unreadable {
             repair(shard, unreadable).await;
         }
-        tasks.retain(|task| !round.setbacks.contains_key(&task.partition));
+        tasks.retain(|task| !round.stopped.contains(&task.partition));
         round.setbacks
     }
 
@@ -239,7 +242,7 @@ impl Round {
                 continue;
             }
             let Some(mut task) = tasks.pop_front() else { break };
-            if self.setbacks.contains_key(&task.partition) {
+            if self.stopped.contains(&task.partition) {
                 continue;
             }
             prepared = prepared.saturating_sub(1);
@@ -258,7 +261,7 @@ impl Round {
                     if let Work::Compact(garbage) = &task.work {
                         self.compacted.insert(task.partition, garbage.settings);
                     }
-                    self.store(shard, built, voters.clone());
+                    self.store(shard, built, task.work.stands_alone(), voters.clone());
                     if !task.offsets.is_empty() {
                         tasks.push_front(task);
                         prepared += 1;
@@ -267,7 +270,7 @@ impl Round {
                 Err(unreadable) => {
                     // The files before this one are good.
                     while self.await_oldest().await {}
-                    self.setbacks.insert(task.partition, Setback::Other);
+                    self.note_setback(task.partition, Setback::Other, task.work.stands_alone());
                     self.unreadable.push(unreadable);
                     break;
                 }
@@ -279,6 +282,7 @@ impl Round {
         &mut self,
         shard: &Arc<Shard>,
         Built { replacement, content }: Built,
+        stands_alone: bool,
         voters: BTreeSet<u64>,
     ) {
         let bytes = content.len();
@@ -299,27 +303,34 @@ impl Round {
             outcome
         };
         let stored = AbortOnDropHandle::new(shard.env().spawn(store));
-        self.storing.push_back(Storing { replacement, bytes, stored });
+        self.storing.push_back(Storing { replacement, bytes, stands_alone, stored });
     }
 
     /// Returns false if no file is being stored.
     async fn await_oldest(&mut self) -> bool {
-        let Some(Storing { replacement, stored, .. }) = self.storing.pop_front() else {
+        let Some(Storing { replacement, stands_alone, stored, .. }) = self.storing.pop_front()
+        else {
             return false;
         };
         let partition = PartitionId(replacement.partition);
         match stored.await.ok().flatten().unwrap_or(Err(Unsafe::Failed)) {
-            _ if self.setbacks.contains_key(&partition) => {}
+            _ if self.stopped.contains(&partition) => {}
             Ok(()) => self.safe.push(replacement),
-            Err(Unsafe::NoRoom) => _ = self.setbacks.insert(partition, Setback::NoRoom),
-            Err(Unsafe::Failed) => _ = self.setbacks.insert(partition, Setback::Other),
+            Err(Unsafe::NoRoom) => self.note_setback(partition, Setback::NoRoom, stands_alone),
+            Err(Unsafe::Failed) => self.note_setback(partition, Setback::Other, stands_alone),
         }
         true
+    }
+
+    fn note_setback(&mut self, partition: PartitionId, setback: Setback, stands_alone: bool) {
+        self.setbacks.insert(partition, setback);
+        self.stopped.extend((!stands_alone).then_some(partition));
     }
 
     fn give_up(&mut self) {
         for Replacement { partition, .. } in self.safe.drain(..) {
             self.setbacks.entry(PartitionId(partition)).or_insert(Setback::Other);
+            self.stopped.insert(PartitionId(partition));
         }
     }
 }

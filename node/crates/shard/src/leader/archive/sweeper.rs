@@ -56,8 +56,10 @@ impl Sweeper {
         let short_lived = new_objects.into_iter().filter(|&id| archive.is_garbage(id));
         self.garbage.extend(short_lived.map(|id| (id, Instant::now())));
         let own_id = Some(shard.peers.cluster_id.as_str());
-        let dropped =
-            self.seen.dropped_from_bucket(&archive).filter(|file| archive.owner_of(file) == own_id);
+        let dropped = self
+            .seen
+            .dropped_from_bucket(&archive)
+            .filter(|file| archive.owner_of(file) == own_id && archive.is_garbage(file.id()));
         self.garbage.extend(dropped.map(|file| (file.id(), Instant::now())));
         if archive.progress().cleaned_for > self.seen.progress().cleaned_for {
             self.archiver.may_have_orphans.store(true, Ordering::Relaxed);

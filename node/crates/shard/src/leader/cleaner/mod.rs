@@ -155,7 +155,7 @@ impl Cleaner {
             true => survey.best_end_for_archive(
                 limit,
                 min_bytes,
-                SMALL_FILE_BYTES.get() as u64,
+                if is_short { 0 } else { SMALL_FILE_BYTES.get() as u64 },
                 is_short,
             ),
             false => survey.best_end(limit, min_bytes),

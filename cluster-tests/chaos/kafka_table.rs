@@ -22,11 +22,18 @@ use crate::kafka::{self, code};
 
 /// Each other key is used once.
 const BUSY_KEYS: u64 = 3;
+const NO_ROOM: &str = "no room for a new producer";
 
 pub(super) struct TableProducer {
     pub shared: Applications,
     pub kafka: KafkaClient,
     pub rng: StdRng,
+}
+
+enum Sent {
+    All,
+    /// The cluster's table of producers is full, so it refuses a new one.
+    NoRoom,
 }
 
 struct Batch {
@@ -75,7 +82,8 @@ impl TableProducer {
                     .map(|partition| self.batch(id, partition, &mut sequences[partition]))
                     .collect();
                 match self.send_until_acknowledged(batches).await {
-                    Ok(()) => {}
+                    Ok(Sent::All) => {}
+                    Ok(Sent::NoRoom) => break,
                     Err(code) if FORGOTTEN.contains(&code) => break,
                     Err(code) => {
                         let problem = format!("the table's producer got error {code}");
@@ -110,7 +118,7 @@ impl TableProducer {
 
     /// Each partition has its own answer. Some answers are dropped, so that a retry shares its request
     /// with batches that are new to the log.
-    async fn send_until_acknowledged(&mut self, mut batches: Vec<Batch>) -> Result<(), i16> {
+    async fn send_until_acknowledged(&mut self, mut batches: Vec<Batch>) -> Result<Sent, i16> {
         while !batches.is_empty() {
             let mut request = kafka::produce_request(TOPIC, Default::default());
             request.topic_data[0].partition_data =
@@ -131,11 +139,15 @@ impl TableProducer {
                         }
                     }
                     code::NONE => {}
+                    // Nothing in a run is sure to make room, and the caller goes on only while the run does.
+                    _ if answer.error_message.is_some_and(|text| text.contains(NO_ROOM)) => {
+                        return Ok(Sent::NoRoom);
+                    }
                     code if RETRIABLE.contains(&code) => sleep(Duration::from_millis(20)).await,
                     code => return Err(code),
                 }
             }
         }
-        Ok(())
+        Ok(Sent::All)
     }
 }

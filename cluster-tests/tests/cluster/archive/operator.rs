@@ -149,6 +149,51 @@ async fn a_bad_object_holds_a_cleaning_up_until_it_is_given_up() {
 }
 
 #[tokio::test]
+async fn an_object_that_one_node_misses_by_a_wrong_prefix_cannot_be_given_up() {
+    let minio = Minio::start().await;
+    let mut cluster =
+        Cluster::of(3).set("bucket.local_age=1s").with_bucket(&minio.access).start().await;
+    append_numbered(&cluster, "t", 0..10, 0).await;
+    wait_until("the upload", async || cluster.nodes.iter().all(|node| !node.holds("t.9."))).await;
+    let name = file_of(&cluster, "t").await.name;
+    let typo = format!("{}-typo", minio.access.url);
+    cluster.nodes[1].stop().await;
+    cluster.nodes[1].settings.push(format!("bucket.url={typo}"));
+    cluster.start_all().await;
+    wait_for_verdict(&cluster, &format!("{typo} on n2")).await;
+
+    let local_read = format!("--endpoints {} read t --local", cluster.nodes[1].address);
+    run(raftlog().args(local_read.split(' ')), b"").await.assert_failed(1, "DATA_DAMAGED");
+    let verdict = wait_for_verdict(&cluster, &name).await;
+    assert!(verdict.contains("the setting bucket.url differs"), "{verdict}");
+    let give_up = cluster.run(&format!("archive give-up {name} --yes"), "").await;
+    give_up.assert_failed(1, "finds a good copy in the bucket");
+    assert_eq!(cluster.nodes[0].records("t").await.len(), 10);
+}
+
+#[tokio::test]
+async fn a_release_under_another_prefix_is_refused_until_the_objects_are_said_to_be_deleted() {
+    let minio = Minio::start().await;
+    let mut cluster = with_an_object(&minio).await;
+    let former = cluster.client().status().await.unwrap().cluster_id;
+    let backup = cluster.run("backup -", "").await.stdout;
+    let node = &mut cluster.nodes[0];
+    node.stop().await;
+    fs::remove_dir_all(&node.data_dir).unwrap();
+    run(raftlog().args(["restore", "-", "--data-dir"]).arg(&node.data_dir), &backup).await.ok();
+    let url = format!("{}-new", minio.access.url);
+    node.settings.push(format!("bucket.url={url}"));
+    cluster.start_all().await;
+    wait_for_verdict(&cluster, "once that cluster is gone for good").await;
+
+    let release = format!("bucket release {former} --yes");
+    cluster.run(&release, "").await.assert_failed(1, &format!("none is under {url}"));
+    assert!(cluster.verdict().await.contains(&former));
+    cluster.run(&format!("{release} --already-deleted"), "").await.ok();
+    assert!(!cluster.verdict().await.contains(&former));
+}
+
+#[tokio::test]
 async fn a_cleaning_that_the_bucket_holds_up_fails_and_goes_on_by_itself() {
     let mut minio = Minio::start().await;
     let cluster = with_an_object(&minio).await;

@@ -90,6 +90,9 @@ pub fn run(Options { file, data_dir }: Options) -> Result<()> {
     identity::mark_for_new_cluster(&Env::os(), &folder, no_name, cluster_id.clone(), version)?;
     say!("restored the backup of cluster {cluster_id}. It starts as a new cluster of one:");
     say!("  raftlog serve --data-dir {dir}\nAdd the other nodes with --join, on empty folders.");
+    say!(
+        "If that cluster had a bucket, its objects are still there: see docs/archive.md, \"After a restore\"."
+    );
     Ok(())
 }
 

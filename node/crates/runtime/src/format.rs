@@ -1,5 +1,6 @@
 //! Numbers and names as they are shown to people.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -144,6 +145,21 @@ pub fn stage_rows(node: &NodeStatus) -> impl Iterator<Item = [String; 4]> {
     node.stages.iter().map(|stage| {
         [stage.name.clone(), time(stage.p50_us), time(stage.p99_us), time(stage.p999_us)]
     })
+}
+
+/// "the setting KEY differs: 2s on n2, none on n1 and n3", from each node's name and value. `None` if they agree.
+pub fn difference<'a>(
+    key: &str,
+    values: impl IntoIterator<Item = (&'a str, String)>,
+) -> Option<String> {
+    let mut names_by_value = BTreeMap::<String, Vec<&str>>::new();
+    for (name, value) in values {
+        names_by_value.entry(value).or_default().push(name);
+    }
+    let values =
+        names_by_value.iter().map(|(value, names)| format!("{value} on {}", listed(names)));
+    let values = Vec::from_iter(values);
+    (values.len() > 1).then(|| format!("the setting {key} differs: {}", values.join(", ")))
 }
 
 #[cfg(test)]

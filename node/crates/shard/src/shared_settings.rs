@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use raftlog_runtime::config::{DynamicConfig, Retention};
-use raftlog_runtime::format::listed;
+use raftlog_runtime::format::difference;
 
 use crate::peer_api::SharedSettings;
 
@@ -88,19 +88,13 @@ impl SharedSettings {
 
 /// A sentence for each setting on which the named nodes differ.
 pub(crate) fn differences(nodes: &BTreeMap<String, SharedSettings>) -> Vec<String> {
-    let mut by_key = BTreeMap::<&str, BTreeMap<String, Vec<&str>>>::new();
+    let mut by_key = BTreeMap::<&str, Vec<(&str, String)>>::new();
     for (name, settings) in nodes {
         for (key, value) in settings.as_written() {
-            let names_by_value = by_key.entry(key).or_default();
-            names_by_value.entry(value).or_default().push(name);
+            by_key.entry(key).or_default().push((name, value));
         }
     }
-    by_key.retain(|_, values| values.len() > 1);
-    let sentence = |(key, values): (&str, BTreeMap<String, Vec<&str>>)| {
-        let values = values.iter().map(|(value, names)| format!("{value} on {}", listed(names)));
-        format!("the setting {key} differs: {}", Vec::from_iter(values).join(", "))
-    };
-    by_key.into_iter().map(sentence).collect()
+    by_key.into_iter().filter_map(|(key, values)| difference(key, values)).collect()
 }
 
 #[cfg(test)]

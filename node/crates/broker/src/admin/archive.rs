@@ -81,7 +81,7 @@ impl ClusterAdmin {
         Ok(self.node.budgets().work.spawn_listing(list).await)
     }
 
-    /// Makes a gap of a file's offsets, if a member reports that file as lost or bad.
+    /// Makes a gap of a file's offsets, if a member reports that file as lost or bad, and none can read it.
     pub async fn give_up_file(
         &self,
         caller: &Caller,
@@ -90,7 +90,7 @@ impl ClusterAdmin {
     ) -> Result<FileInfo, Error> {
         self.node.require(caller, Right::Admin)?;
         let refused =
-            |problem| Error::ChangeRefused(format!("cannot give up {name:.64}: {problem}"));
+            |problem: &str| Error::ChangeRefused(format!("cannot give up {name:.64}: {problem}"));
         let shard = self.router.latest(ShardId::Catalog).await?;
         let info = FileInfo::named(&shard.state(), name)
             .ok_or_else(|| refused("the archive has no such file"))?;
@@ -98,6 +98,12 @@ impl ClusterAdmin {
             return Err(refused(
                 "no node reports it as lost or bad. `raftlog status` names such files",
             ));
+        }
+        let is_in_bucket = shard.state().archive.in_bucket().contains_key(&info.file.id());
+        if is_in_bucket && let Some(node) = shard.node_with_object(*info.file).await {
+            return Err(refused(&format!(
+                "{node} finds a good copy in the bucket. Give all nodes the same bucket settings"
+            )));
         }
         if !is_dry_run {
             let change = control::Kind::GiveUpFile(info.file.id());

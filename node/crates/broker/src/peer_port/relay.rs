@@ -22,6 +22,7 @@ use raftlog_shard::peer_api::{
     ForwardedAnswer, ForwardedAppend, GroupAnswer, GroupRequest, LeaseRequest, Marker, NewFile,
     Sending, Settlements,
 };
+use raftlog_state::stored::ArchiveFile;
 use raftlog_state::stored::SentMessage;
 use raftlog_state::version::Version;
 use tonic::{Request, Response, Status, Streaming};
@@ -119,6 +120,14 @@ impl Relay for RelayService {
     async fn keep_file(&self, request: Request<NewFile>) -> Answer<Empty> {
         let shard = self.broker.router.local(ShardId::Catalog).ok_or_else(starting)?;
         shard.keep_file(request.into_inner()).await.map(|()| Response::new(Empty {}))
+    }
+
+    async fn check_object(&self, request: Request<ArchiveFile>) -> Answer<Empty> {
+        let shard = self.broker.router.local(ShardId::Catalog).ok_or_else(starting)?;
+        let content = shard.read_whole_object(request.into_inner()).await;
+        content
+            .map(|_| Response::new(Empty {}))
+            .map_err(|error| Status::not_found(error.to_string()))
     }
 
     async fn read_file(&self, request: Request<FileRange>) -> Answer<FilePiece> {

@@ -93,7 +93,7 @@ fn check_compaction_deadline(
 ) -> Result<(), Failure> {
     let min_lag_ms = settings.min_compaction_lag_ms.unwrap_or_default();
     let problem = if !is_compacted {
-        "is only for a compacted topic".to_owned()
+        "is only for a compacted topic, which --compact makes".to_owned()
     } else if within_ms < min_lag_ms {
         format!("cannot be below the topic's min.compaction.lag.ms, which is {min_lag_ms}")
     } else if within_ms < MIN_COMPACT_WITHIN_MS {

@@ -61,6 +61,10 @@ impl WatchedBucket {
         }
     }
 
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
     pub fn url_of(&self, name: &str) -> String {
         format!("{}/{name}", self.url)
     }

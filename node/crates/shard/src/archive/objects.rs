@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt, TryStreamExt, future, stream};
 use raftlog_core::Error as StorageError;
 use raftlog_runtime::env::{BucketError, Object};
 use raftlog_runtime::error::Error;
@@ -15,7 +16,7 @@ use raftlog_state::stored::{ArchiveFile, FileId};
 use raftlog_store::files::check_file;
 use raftlog_store::files::downloads::Download;
 use tokio::sync::mpsc;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::Shard;
 use crate::archive::WatchedBucket;
@@ -25,6 +26,8 @@ use crate::raft::Leader;
 const PROBE_INTERVAL: Duration = Duration::from_secs(10);
 const RECOVERY_INTERVAL: Duration = Duration::from_secs(1);
 const RECHECK_INTERVAL: Duration = Duration::from_secs(10);
+/// How long a frozen node may hold up the question whether any node can read an object.
+const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 const DELETIONS_AT_ONCE: usize = 16;
 pub(super) const NO_BUCKET: &str = "the archive has files in a bucket, but bucket.url is not set";
 
@@ -84,9 +87,23 @@ impl Shard {
     }
 
     /// The whole of a listed file, checked.
-    pub(crate) async fn read_whole_object(&self, file: ArchiveFile) -> Result<Bytes, StorageError> {
+    pub async fn read_whole_object(&self, file: ArchiveFile) -> Result<Bytes, StorageError> {
         let content = self.read_object(&file, 0..file.bytes).await?;
         self.env().blocking(move || check_file(&file, &content).map(|()| content)).await
+    }
+
+    /// The name of a node that finds a good copy of the file in its bucket. Another node may report that file as
+    /// missing just because its own settings are wrong.
+    pub async fn node_with_object(&self, file: ArchiveFile) -> Option<String> {
+        let own =
+            async { self.read_whole_object(file).await.ok().map(|_| self.member.name.clone()) };
+        let of_peers = self.peers.roster().into_iter().map(|peer| {
+            async move { peer.check_object(file).await.ok().map(|()| peer.name.clone()) }
+                .right_future()
+        });
+        let answers = FuturesUnordered::from_iter(of_peers.chain([own.left_future()]));
+        let mut names = answers.filter_map(future::ready);
+        timeout(CHECK_TIMEOUT, names.next()).await.ok().flatten()
     }
 
     pub(super) async fn serve_downloads(

@@ -35,6 +35,11 @@ impl Shard {
             lost_files: findings.lost.iter().take(MAX_NAMES).map(ToString::to_string).collect(),
             bad_objects: bad_objects.take(MAX_NAMES).collect(),
             bucket_trouble: bucket_trouble.unwrap_or_default(),
+            bucket_url: self
+                .bucket
+                .as_ref()
+                .map(|bucket| bucket.url().to_owned())
+                .unwrap_or_default(),
             inherited_files: archive.inherited(own_id).count() as u64,
             unreleased_clusters: former
                 .filter(|_| self.bucket.is_some())

@@ -10,6 +10,7 @@ use raftlog_client::net::Traffic;
 use raftlog_proto::v1::Disk;
 use raftlog_runtime::env::{Env, Instant};
 use raftlog_runtime::timing::Timing;
+use raftlog_state::stored::ArchiveFile;
 use raftlog_state::stored::Member;
 use raftlog_state::version::Version;
 use raftlog_store::snapshot::MAX_SNAPSHOT_BYTES;
@@ -289,6 +290,10 @@ impl Link {
     /// Returns once the peer has the file. That may take any time, on a slow link.
     pub(crate) async fn keep_file(&self, file: NewFile) -> Result<(), Status> {
         self.urgent_relay().keep_file(file).await.map(drop)
+    }
+
+    pub(crate) async fn check_object(&self, file: ArchiveFile) -> Result<(), Status> {
+        self.urgent_relay().check_object(file).await.map(drop)
     }
 
     /// A late answer is waited for as long as anything keeps arriving.

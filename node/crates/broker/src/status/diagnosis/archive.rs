@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use raftlog_proto::v1::{ArchiveStatus, NodeStatus};
 use raftlog_runtime::archive::latest_archive;
-use raftlog_runtime::format::{counted, listed};
+use raftlog_runtime::format::{counted, difference, listed};
 
 use super::culprits::Culprits;
 
@@ -32,7 +32,7 @@ pub(super) fn risks(nodes: &[NodeStatus]) -> impl Iterator<Item = String> {
         let files = archive.lacking_files.saturating_sub(archive.lost_files.len() as u64);
         (files > 0).then_some(files)
     });
-    bucket_troubles(nodes).chain(lacking.map(|who| {
+    differing_urls(nodes).into_iter().chain(bucket_troubles(nodes)).chain(lacking.map(|who| {
         let files = who.figure(|files| counted(files, "file"));
         format!("{} {files} of the archive", who.that("lacks", "lack"))
     }))
@@ -41,6 +41,14 @@ pub(super) fn risks(nodes: &[NodeStatus]) -> impl Iterator<Item = String> {
 /// All that may keep the leader from writing a file again.
 pub(crate) fn obstacles(nodes: &[NodeStatus]) -> Vec<String> {
     losses(nodes).chain(bucket_troubles(nodes)).collect()
+}
+
+fn differing_urls(nodes: &[NodeStatus]) -> Option<String> {
+    let urls = archives(nodes).map(|(node, archive)| {
+        let url = if archive.bucket_url.is_empty() { "none" } else { &archive.bucket_url };
+        (node.name.as_str(), url.to_owned())
+    });
+    difference("bucket.url", urls)
 }
 
 fn bucket_troubles(nodes: &[NodeStatus]) -> impl Iterator<Item = String> {

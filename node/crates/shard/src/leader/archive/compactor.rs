@@ -37,7 +37,7 @@ const QUIET_SHARE: u64 = 8;
 const PARTITIONS_AT_ONCE: Size = Size::new("compactions at once", 256, 2);
 const SCAN_TIME: Duration = Duration::from_millis(200);
 const SETBACK_PAUSE: Duration = Duration::from_secs(1);
-/// After a setback, a partition also waits this many times as long as the attempt took.
+/// After a setback, a partition also waits this many times as long as its scan took.
 const SETBACK_FACTOR: u32 = 3;
 
 /// The time within which a record must be gone, once it is superseded and has reached the minimum lag.
@@ -101,6 +101,9 @@ impl Compactor {
                 Err(()) => failed.push(id),
             }
         }
+        // Time spent on a bucket that fails must not delay the work once the bucket is back.
+        let has_bucket_failed = shard.has_bucket() && shard.usable_bucket().is_none();
+        let scan_time = if has_bucket_failed { Duration::ZERO } else { began.elapsed() };
         let setbacks =
             self.archiver.finish(shard, tasks, |took| make_way_for_appends(shard, took)).await;
         compacted.retain(|done| !setbacks.contains_key(&PartitionId(done.partition)));
@@ -109,7 +112,7 @@ impl Compactor {
                 .note(shard, ArchiveChange { compacted, ..ArchiveChange::default() })
                 .await;
         }
-        let until = Instant::now() + SETBACK_PAUSE.max(SETBACK_FACTOR * began.elapsed());
+        let until = Instant::now() + SETBACK_PAUSE.max(SETBACK_FACTOR * scan_time);
         for id in failed.into_iter().chain(setbacks.into_keys()) {
             self.watched.entry(id).and_modify(|watched| watched.paused_until = Some(until));
         }

@@ -267,9 +267,7 @@ impl Dispatcher {
         };
         let lookahead = self.lookahead.clone();
         let chosen = match announced {
-            Some(body) => {
-                queue::choose_ahead(&self.shard.store, &input, &mut lookahead.lock(), &body)?
-            }
+            Some(body) => queue::choose_ahead(&self.shard.store, &input, &body)?,
             None => {
                 let choose =
                     move |store: &Arc<_>| queue::choose(store, &input, &mut lookahead.lock());

@@ -123,10 +123,11 @@ pub fn choose(
 pub fn choose_ahead(
     store: &Store,
     input: &AssignmentInput,
-    lookahead: &mut Lookahead,
     body: &Bytes,
 ) -> Result<Chosen, Unreadable> {
     let state = store.state().clone();
+    // The leader's own must hold only facts, and other records may get these offsets.
+    let lookahead = &mut Lookahead::default();
     let Some(mut chooser) = Chooser::new(store, &state, input, lookahead) else {
         return Ok(Chosen::default());
     };

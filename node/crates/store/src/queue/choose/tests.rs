@@ -15,6 +15,28 @@ const PARTITION: u32 = 0;
 const EPOCH: u64 = 7;
 const BACKOFF_MS: u32 = 50;
 
+fn input_for(max_records: &[usize]) -> AssignmentInput {
+    let limits = |&max_records| LeaseLimits {
+        max_records,
+        lease_ms: 0,
+        is_concurrent: false,
+        request_id: 0,
+    };
+    AssignmentInput {
+        subscription: SUBSCRIPTION,
+        workers: max_records.iter().map(limits).collect(),
+        max_bytes: usize::MAX,
+        rotation: 0,
+        draft: None,
+    }
+}
+
+fn settle(offset: u64, action: Action) -> Settlement {
+    let attempt = 1;
+    let lease = RecordId::new(PARTITION, offset).lease(SUBSCRIPTION, EPOCH, attempt);
+    Settlement { lease: Some(lease), action: action.into(), ..Settlement::default() }
+}
+
 struct Example {
     log: TestStore,
     lookahead: Lookahead,
@@ -50,11 +72,6 @@ impl Example {
     async fn with_a_due_retry() -> Self {
         let mut example = Self::new().await;
         example.lease(&[3]);
-        let settle = |offset, action: Action| {
-            let attempt = 1;
-            let lease = RecordId::new(PARTITION, offset).lease(SUBSCRIPTION, EPOCH, attempt);
-            Settlement { lease: Some(lease), action: action.into(), ..Settlement::default() }
-        };
         example.commit(vec![settle(1, Action::Ack), settle(0, Action::Retry)], None);
         example.log.commit([control_body(Kind::Tick(2 * u64::from(BACKOFF_MS)))]);
         example
@@ -62,19 +79,7 @@ impl Example {
 
     /// Commits a choice for workers that ask for so many records. Returns each worker and offset.
     fn lease(&mut self, max_records: &[usize]) -> Vec<(usize, u64)> {
-        let limits = |&max_records| LeaseLimits {
-            max_records,
-            lease_ms: 0,
-            is_concurrent: false,
-            request_id: 0,
-        };
-        let input = AssignmentInput {
-            subscription: SUBSCRIPTION,
-            workers: max_records.iter().map(limits).collect(),
-            max_bytes: usize::MAX,
-            rotation: 0,
-            draft: None,
-        };
+        let input = input_for(max_records);
         let chosen = choose(&self.log.store, &input, &mut self.lookahead).ok().unwrap();
         self.commit(Vec::new(), chosen.choice);
         chosen.assigned.iter().map(|assigned| (assigned.worker, assigned.id.offset.0)).collect()
@@ -121,4 +126,20 @@ async fn the_waiting_records_of_a_key_share_one_range() {
     let mut example = Example::with_a_due_retry().await;
     example.lease(&[2, 2]);
     assert_eq!(example.blocked(), [(2, 5)]);
+}
+
+#[tokio::test]
+async fn a_batch_that_was_chosen_from_and_never_stored_leaves_no_trace() {
+    let mut example = Example::new().await;
+    example.lease(&[10]);
+    let of_key = |key| append("jobs", key, 10);
+    let ahead = choose_ahead(&example.log.store, &input_for(&[10]), &of_key("a")).ok().unwrap();
+    assert_eq!(ahead.choice.unwrap().passed[0].first, 8);
+
+    example.log.commit(["f", "a"].map(of_key));
+    assert_eq!(example.lease(&[10]), [(0, 8)]);
+    for (settled, next) in [(0, 2), (2, 5), (5, 9)] {
+        example.commit(vec![settle(settled, Action::Ack)], None);
+        assert_eq!(example.lease(&[10]), [(0, next)]);
+    }
 }

@@ -50,7 +50,7 @@ use rotation::{FileTime, Identity, LogFile, Renamed, file_time};
 use serde_json::{Map, Value};
 use shipment::{Ending, Shipment};
 use survey::{History, Plan, PlannedFile, Seen, survey};
-use tail::{POLL_INTERVAL, RotationWatch, Tail, Until};
+use tail::{LiveEnd, POLL_INTERVAL, RotationWatch, Tail, Until};
 use tokio_util::sync::CancellationToken;
 
 use crate::append::formats::Format;
@@ -297,7 +297,7 @@ impl<'a> Follower<'a> {
         match plan.live {
             Some(live) => {
                 known.insert(live.file.listed.identity);
-                self.ship_live(live, &known, number, cutoff, late).await
+                self.ship_live(live, plan.live_end, &known, number, cutoff, late).await
             }
             None if modified_times.is_empty() && !plan.is_cut_short => {
                 self.until_a_file_appears(known).await
@@ -309,12 +309,14 @@ impl<'a> Follower<'a> {
     async fn ship_live(
         &mut self,
         live: PlannedFile,
+        live_end: Option<LiveEnd>,
         known: &BTreeSet<Identity>,
         mut number: u32,
         cutoff: FileTime,
         late: &LateLines,
     ) -> Result<()> {
-        match self.ship(&live, self.until_rotation(known), &mut number, cutoff).await? {
+        let watch = RotationWatch::new(self.log.clone(), known.clone()).with_live_end(live_end);
+        match self.ship(&live, Until::Rotation(watch), &mut number, cutoff).await? {
             (Ending::Finished(bytes), Some(load)) => {
                 late.watch(live.file.clone(), load, bytes, &self.stopping);
                 self.seen = Seen::Finished(live.file);

@@ -32,12 +32,45 @@ pub enum Until {
     Deletion,
 }
 
+/// How the live file ended when a survey took a rotated file for a copy of it, and left that out. Once the live
+/// file has been emptied, only the copy has those lines.
+#[derive(Clone)]
+pub struct LiveEnd {
+    file: Arc<File>,
+    position: u64,
+    bytes: Vec<u8>,
+}
+
+impl LiveEnd {
+    /// Blocks.
+    pub fn of(file: &Arc<File>) -> io::Result<Self> {
+        let position = file.metadata()?.len().saturating_sub(REMEMBERED_BYTES as u64);
+        let mut bytes = vec![0; REMEMBERED_BYTES];
+        let length = file.read_at(&mut bytes, position)?;
+        bytes.truncate(length);
+        Ok(Self { file: file.clone(), position, bytes })
+    }
+
+    fn is_gone(&self) -> io::Result<bool> {
+        lacks(&self.file, &self.bytes, self.position)
+    }
+}
+
+fn lacks(file: &File, bytes: &[u8], position: u64) -> io::Result<bool> {
+    let mut now = vec![0; bytes.len()];
+    match file.read_exact_at(&mut now, position) {
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(true),
+        read => read.map(|()| now != bytes),
+    }
+}
+
 /// Notices files of the log that a survey has not seen.
 pub struct RotationWatch {
     log: Log,
     known: BTreeSet<Identity>,
     /// The folders' time at the latest listing, if a later change would show in it.
     listed_for: Option<SystemTime>,
+    live_end: Option<LiveEnd>,
 }
 
 enum Rotation {
@@ -49,7 +82,11 @@ enum Rotation {
 
 impl RotationWatch {
     pub fn new(log: Log, known: BTreeSet<Identity>) -> Self {
-        Self { log, known, listed_for: None }
+        Self { log, known, listed_for: None, live_end: None }
+    }
+
+    pub fn with_live_end(self, live_end: Option<LiveEnd>) -> Self {
+        Self { live_end, ..self }
     }
 
     /// Waits until a file has the log's name, or a new rotated file has appeared. Blocks.
@@ -64,7 +101,8 @@ impl RotationWatch {
 
     /// An empty live file is no rotation yet, since the writer may not have been told to reopen the log.
     fn check(&mut self, own: Identity) -> io::Result<Rotation> {
-        let has_new_file = self.has_new_file(Some(own))?;
+        let needs_the_copy = self.live_end.as_ref().map_or(Ok(false), LiveEnd::is_gone)?;
+        let has_new_file = self.has_new_file(Some(own))? || needs_the_copy;
         Ok(match self.log.live()? {
             Some(live) if live.identity == own && has_new_file => Rotation::Copied,
             Some(live) if live.identity != own && live.length > 0 => Rotation::Renamed,
@@ -134,11 +172,7 @@ impl Tail {
     }
 
     fn was_emptied(&self, position: u64) -> io::Result<bool> {
-        let mut now = vec![0; self.last_bytes.len()];
-        match self.file.read_exact_at(&mut now, position - self.last_bytes.len() as u64) {
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(true),
-            read => read.map(|()| now != self.last_bytes),
-        }
+        lacks(&self.file, &self.last_bytes, position - self.last_bytes.len() as u64)
     }
 
     fn rotation(&mut self) -> io::Result<Rotation> {
@@ -196,5 +230,38 @@ impl Read for Tail {
             }
         }
         Ok(0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+    use crate::append::follow::survey::{History, survey};
+    use crate::append::records::RecordSpec;
+
+    #[test]
+    fn a_tail_ends_if_its_file_was_emptied_after_the_survey_left_a_copy_out() {
+        let folder = tempfile::tempdir().unwrap();
+        let log = Log { path: folder.path().join("app.log"), others: [].into() };
+        fs::write(&log.path, "banner\nline\n").unwrap();
+        // The copy must be born later, by a coarse clock.
+        std::thread::sleep(Duration::from_millis(50));
+        fs::copy(&log.path, folder.path().join("app.log.1")).unwrap();
+        let accepts_doubts = true;
+        let plan =
+            survey(&log, &RecordSpec::default(), &History::default(), accepts_doubts).unwrap();
+        assert!(plan.rotated.is_empty());
+        let first_read = || {
+            let watch = RotationWatch::new(log.clone(), plan.known.clone());
+            let until = Until::Rotation(watch.with_live_end(plan.live_end.clone()));
+            let live = &plan.live.as_ref().unwrap().file;
+            Tail::new(live, until, CancellationToken::new()).unwrap().read(&mut [0; 100]).unwrap()
+        };
+        assert_eq!(first_read(), "banner\nline\n".len());
+
+        fs::write(&log.path, "banner\n").unwrap();
+        assert_eq!(first_read(), 0);
     }
 }

@@ -1,10 +1,13 @@
 //! Leaves out the files whose lines another file of the log has too.
 
+use std::io;
+
 use crate::append::follow::content::is_copy;
 use crate::append::follow::doubts::Doubt;
 use crate::append::follow::names::is_temporary;
 use crate::append::follow::rotation::LogFile;
 use crate::append::follow::survey::{Candidate, Survey};
+use crate::append::follow::tail::LiveEnd;
 
 /// A log that has been emptied may get the same lines again, but not more than this of them.
 const MAX_REPEATED_BYTES: u64 = 64 << 10;
@@ -17,8 +20,13 @@ impl Survey<'_> {
 
     /// The live file still has all of a copy's lines, until it is emptied, which may be never. Only the
     /// newest files can be such copies: any other file after them shows that the log has been emptied.
-    pub(super) fn leave_out_copies_of_live(&mut self, has_last_identity: bool, matches_last: bool) {
-        let Some(live) = self.live.clone() else { return };
+    pub(super) fn leave_out_copies_of_live(
+        &mut self,
+        has_last_identity: bool,
+        matches_last: bool,
+    ) -> io::Result<()> {
+        let Some(live) = self.live.clone() else { return Ok(()) };
+        let live_end = LiveEnd::of(&live.file)?;
         let is_live_the_same = has_last_identity && matches_last;
         // In a log that is emptied when it is copied, a short copy is that of an idle period.
         let is_emptied_log = has_last_identity && !matches_last;
@@ -34,6 +42,7 @@ impl Survey<'_> {
                 self.remove_candidate(candidate);
                 if is_rotated(candidate) {
                     self.plan.left_from = Some(listed.modified);
+                    self.plan.live_end = Some(live_end.clone());
                     if is_live_the_same && is_short {
                         self.plan.doubts.push(Doubt::CopiedAndSame(candidate.path()));
                     }
@@ -42,6 +51,7 @@ impl Survey<'_> {
                 break;
             }
         }
+        Ok(())
     }
 
     /// Removes the candidates that were copied from a load's file while that file was written, or are being

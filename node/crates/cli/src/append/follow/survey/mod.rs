@@ -26,6 +26,7 @@ use crate::append::follow::doubts::Doubt;
 use crate::append::follow::loads::{Beginning, Load};
 use crate::append::follow::names::{Relation, Stamp, unpacked_name};
 use crate::append::follow::rotation::{FileTime, Identity, ListedFile, Log, LogFile, Renamed};
+use crate::append::follow::tail::LiveEnd;
 use crate::append::records::RecordSpec;
 
 /// The most candidates that one survey opens. The next survey goes on from there.
@@ -79,6 +80,8 @@ pub struct Plan {
     pub has_found_last: bool,
     /// The log's files that are not empty.
     pub known: BTreeSet<Identity>,
+    /// Set if a rotated file was left out as a copy of the live one.
+    pub live_end: Option<LiveEnd>,
     pub doubts: Vec<Doubt>,
 }
 
@@ -201,7 +204,7 @@ impl Survey<'_> {
         let live_matches = !was_emptied && last.is_some_and(|last| self.live_begins_with(last));
         if !was_emptied && !self.plan.is_cut_short {
             let has_identity = last.is_some_and(|last| self.is_live(last.identity));
-            self.leave_out_copies_of_live(has_identity, live_matches);
+            self.leave_out_copies_of_live(has_identity, live_matches)?;
         }
 
         // A load with more records fits fewer files, so it chooses first.

@@ -70,6 +70,9 @@ impl Rewriter {
         for unreadable in troubles {
             repair(shard, unreadable).await;
         }
+        if !tasks.is_empty() {
+            tracing::debug!(files = tasks.len(), "taking erased records out of files");
+        }
         let cleared = Some(Cleared { through: last_entry.0, clock_ms });
         self.finish(shard, tasks).await
             && is_complete
